@@ -1,0 +1,17 @@
+"""The one error and the one warning that bittrue raises."""
+
+
+class BittrueError(ValueError):
+    """A refusal. The message names the cause and the remedy."""
+
+
+class BittrueWarning(UserWarning):
+    """The result stands, but rests on an assumption or leaves something out."""
+
+
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+    """Refuse `value` unless it is a whole number from `least` to `most`."""
+    whole = None if isinstance(value, bool) or not hasattr(value, "__index__") else value.__index__()
+    if whole is None or whole < least or (most is not None and whole > most):
+        span = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise BittrueError(f"{name}={value!r} is not allowed; give a whole number {span}.")

@@ -1,0 +1,1 @@
+"""Records for element formats and block schemes."""

@@ -1,0 +1,164 @@
+"""D = A @ B + C on a chosen matrix unit."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue import names
+from bittrue.errors import BittrueError
+from bittrue.formats import elements as el
+from bittrue.formats.elements import FloatFormat, Format
+from bittrue.formats.schemes import Encoding, Scheme, element_of
+from bittrue.gemm import epilogue, operands
+from bittrue.gemm.operands import Prepared, Side
+from bittrue.gemm.order import Order, accumulate
+from bittrue.hardware import lookup
+from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.hardware.lookup import Inputs, Pair
+from bittrue.quant.arrays import Array, Device, format_of, is_tensor, restore, to_numpy
+from bittrue.quant.casts import codes_of, floats, values_of
+from bittrue.quant.quantized import Quantized
+
+
+def matmul(
+    a: Array | Quantized,
+    b: Array | Quantized,
+    c: Array | None = None,
+    *,
+    gpu: str | None = None,
+    datapath: Datapath | None = None,
+    inputs: Inputs | None = None,
+    input_rounding: str | None = None,
+    accumulate: Format | str | None = None,
+    instruction: str | None = None,
+    promote_every: int | None = None,
+    split_k: int = 1,
+    backend: str = "auto",
+) -> Array:
+    """The bits that `gpu` (or `datapath`) returns for a @ b + c. Shapes broadcast as in numpy.matmul."""
+    if (gpu is None) == (datapath is None):
+        raise BittrueError("Give either gpu (such as gpu='h100', or 'ideal' for none) or datapath.")
+    order = Order(promote_every, split_k, backend=backend)
+    if input_rounding is not None:
+        input_rounding = names.choose("input_rounding", input_rounding, el.ROUNDINGS[:-1])
+    left, right = operands.side_of(a, "a"), operands.side_of(b, "b")
+    shape = result_shape(a, b, left, right)
+    addend = None if c is None else _addend(c, shape, left, right)
+    pair = None if inputs is None else _with_own_schemes(lookup.get_pair(inputs), left, right)
+    device = device_among(a, b, c)
+
+    if is_ideal(gpu):
+        wide = accumulate is None or el.get_format(accumulate) == el.FP32
+        if instruction or promote_every or split_k > 1 or not wide:
+            raise BittrueError("gpu='ideal' is the host's float32 matmul, with no instruction or order; name a GPU.")
+        return restore(ideal(left, right, addend, pair, input_rounding).reshape(shape), device)
+    if gpu is None:
+        dp, pair = _own_datapath(datapath, pair, left, right, accumulate, instruction)
+    else:
+        pair = pair or operands.default_inputs(left, right)
+        dp = lookup.select(get_gpu(gpu), pair, accumulate, instruction)
+        lookup.warn_if_assumed(gpu, dp)
+    sides = operands.prepare(left, pair[0], input_rounding, "a"), operands.prepare(right, pair[1], input_rounding, "b")
+    return restore(multiply(*sides, addend, dp, order).reshape(shape), device)
+
+
+def multiply(a: Prepared, b: Prepared, c: NDArray[Any] | None, dp: Datapath, order: Order) -> NDArray[Any]:
+    """c starts the accumulator, unless scales follow the instructions: then it is added after them."""
+    if dp.saturate and order.split_k > 1:
+        raise BittrueError("Parts of a saturating sum cannot be added afterwards; use split_k=1.")
+    late = epilogue.has_scales(a, b)
+    out = el.FP32 if dp.kind == "integer" and (late or a.chain_block or b.chain_block) else dp.accumulate
+    c_emin = el.FP16.emin if c is not None and c.dtype == np.float16 else el.FP32.emin
+    c = None if c is None else _in_accumulator(c, out)
+    y = accumulate(a, b, None if late else c, c_emin, dp, order)
+    if late:
+        y = epilogue.apply_scales(y, a, b)
+        if c is not None:
+            with np.errstate(all="ignore"):
+                y += c
+    return epilogue.finish(y, out)
+
+
+def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding: str | None) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        x, y = (
+            operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
+            for side, encoding in zip((a, b), pair or (None, None), strict=True)
+        )
+        y = y.swapaxes(-1, -2)
+        # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
+        if "torch" in sys.modules and all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
+            torch = sys.modules["torch"]
+            with torch.autocast("cpu", enabled=False):
+                d: NDArray[Any] = torch.matmul(torch.from_numpy(x), torch.from_numpy(y)).numpy()
+        else:
+            d = np.matmul(x, y)
+        return d if c is None else d + floats(c).astype(np.float32)
+
+
+def device_among(*arrays: Array | Quantized | None) -> Device:
+    devices = (x.device for x in arrays if isinstance(x, Quantized) or is_tensor(x))  # type: ignore[union-attr]
+    return next((device for device in devices if device is not None), None)
+
+
+def result_shape(a: Array, b: Array, left: Side, right: Side) -> tuple[int, ...]:
+    shape_a, shape_b = (tuple(x.shape if hasattr(x, "shape") else np.shape(x)) for x in (a, b))
+    problem = f"a of shape {shape_a} cannot multiply b of shape {shape_b}"
+    if left.shape[-1] != right.shape[-1]:
+        raise BittrueError(f"{problem}: K is {left.shape[-1]} and {right.shape[-1]}. Give b as [K, N].")
+    try:
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        raise BittrueError(f"{problem}: the leading axes must be equal or 1.") from None
+    return (*batch, *shape_a[-2:-1], *(shape_b[-1:] if len(shape_b) > 1 else ()))
+
+
+def _addend(c: Array, shape: tuple[int, ...], a: Side, b: Side) -> NDArray[Any]:
+    """c with the axes that a vector operand would drop."""
+    array = to_numpy(c, "c")
+    try:
+        whole = np.broadcast_to(array, shape)
+    except ValueError:
+        raise BittrueError(f"c of shape {array.shape} does not broadcast to the result's shape, {shape}.") from None
+    return whole.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+
+
+def _in_accumulator(c: NDArray[Any], accumulator: Format) -> NDArray[Any]:
+    if accumulator == el.INT32:
+        values = floats(c)
+        if not np.all((values == np.trunc(values)) & (values >= -(2**31)) & (values < 2**31)):
+            raise BittrueError("An int32 accumulator needs a c of whole numbers that fit 32 bits.")
+        return values.astype(np.int32)
+    if isinstance(fmt := format_of(c), FloatFormat) and fmt.fits_float32:
+        return floats(c)
+    return values_of(codes_of(c, accumulator, overflow="ieee"), accumulator)
+
+
+def _with_own_schemes(pair: Pair, a: Side, b: Side) -> Pair:
+    """Naming the element format of a quantised operand means that operand as it is."""
+
+    def own(encoding: Encoding, side: Side) -> Encoding:
+        return side.scheme if isinstance(side, Quantized) and side.scheme.element == encoding else encoding
+
+    return own(pair[0], a), own(pair[1], b)
+
+
+def _own_datapath(
+    dp: object, pair: Pair | None, a: Side, b: Side, accumulate: Format | str | None, instruction: str | None
+) -> tuple[Datapath, Pair]:
+    if not isinstance(dp, Datapath):
+        raise BittrueError(f"datapath={dp!r} is not a record; get one from bt.datapath, or pass a name as gpu.")
+    if instruction is not None or (accumulate is not None and el.get_format(accumulate) != dp.accumulate):
+        raise BittrueError("A datapath fixes its instruction and accumulator; change it with dataclasses.replace.")
+    pair = pair or _with_own_schemes(dp.inputs, a, b)
+    scale = (dp.scale, dp.block) if dp.scale else None
+    for encoding in pair:
+        if lookup.block_scale(encoding) != scale:
+            takes = f"{dp.scale} scales for blocks of {dp.block}" if scale else "no block scales"
+            kind = "quantised" if isinstance(encoding, Scheme) else "plain"
+            raise BittrueError(f"The datapath takes {takes}, but an operand is {kind} {encoding}; make them agree.")
+    return replace(dp, inputs=(element_of(pair[0]), element_of(pair[1]))), pair

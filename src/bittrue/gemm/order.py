@@ -1,0 +1,132 @@
+"""The order along K: chains, promotion and split-K."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue import names
+from bittrue.errors import BittrueError, check_count
+from bittrue.formats import elements as el
+from bittrue.gemm.operands import Prepared
+from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.gpus import Library
+from bittrue.hardware.product import Operand, Product
+from bittrue.kernels import elementwise
+from bittrue.kernels import matmul as kernels
+from bittrue.reference import matmul as reference
+
+_BACKENDS = {"auto": kernels.multiply, "cpu": kernels.multiply, "reference": reference.multiply}
+SPLIT_TILE = 64  # the usual k tile of cuBLAS's 16-bit kernels
+
+
+@dataclass(frozen=True)
+class Order:
+    promote_every: int | None = None
+    split_k: int = 1
+    combine: str = "serial"
+    library: Library = Library(split_tile=SPLIT_TILE)  # says how split-K deals out k
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_count("split_k", self.split_k, 1, 4096)
+        if self.promote_every is not None:
+            check_count("promote_every", self.promote_every, 1, 1 << 40)
+        object.__setattr__(self, "combine", names.choose("combine", self.combine, ("serial", "pairwise")))
+        object.__setattr__(self, "backend", names.choose("backend", self.backend, _BACKENDS))
+
+
+def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
+    """[*batch, m, n]: all that happens before the epilogue. `c` broadcasts to that shape."""
+    batch = np.broadcast_shapes(a.batch, b.batch)
+    shape = (*batch, a.rows, b.rows)
+    left, right, every = _chains(a, b, dp, order.promote_every)
+    index = [np.broadcast_to(np.arange(len(x.operand.codes)).reshape(x.batch), batch).flatten() for x in (a, b)]
+    if len(right.codes) == 1 and len(left.codes) > 1 and left.codes.flags.c_contiguous:
+        left, index = _as_one_matrix(left), [index[0][:1], index[1][:1]]
+    product = Product(left, right, index[0], index[1], dp, None, c_emin, every)
+    if c is not None:
+        product = replace(product, c=np.broadcast_to(c.astype(product.dtype, copy=False), shape).reshape(product.shape))
+    if order.split_k == 1:
+        return _run(product, order).reshape(shape)
+    parts = (_run(part, order) for part in _split(product, order))
+    with np.errstate(all="ignore"):
+        return (reduce(np.add, parts) if order.combine == "serial" else _pairwise(list(parts))).reshape(shape)
+
+
+def _run(product: Product, order: Order) -> NDArray[Any]:
+    if product.a.k and all(product.shape):
+        return _BACKENDS[order.backend](product)
+    return np.zeros(product.shape, product.dtype) if product.c is None else product.c.copy()
+
+
+def _chains(a: Prepared, b: Prepared, dp: Datapath, every: int | None) -> tuple[Operand, Operand, int | None]:
+    """Float32 block scales cannot enter an instruction, so a chain ends where a block does."""
+    left, right, blocks = a.operand, b.operand, [x.chain_block for x in (a, b) if x.chain_block]
+    if blocks:
+        every = every or int(np.gcd.reduce(blocks))
+        if any(block % every for block in blocks):
+            raise BittrueError(f"promote_every={every} must divide the operands' block of {min(blocks)}.")
+        left, right = (_with_chain_scales(x, every) for x in (a, b))
+    elif every and (dp.kind == "integer" or dp.accumulate == el.FP64):
+        raise BittrueError(f"A {dp.accumulate} sum gains nothing from promotion to fp32; leave promote_every out.")
+    if every and every % dp.k:
+        what = "A block" if blocks else "promote_every"
+        raise BittrueError(f"{what} of {every} ends inside an instruction; make it a multiple of {dp.k}.")
+    return left, right, every
+
+
+def _with_chain_scales(side: Prepared, every: int) -> Operand:
+    operand, starts = side.operand, np.arange(0, side.operand.k, every)
+    if operand.chain_scales is None:
+        return replace(operand, chain_scales=np.ones((*operand.codes.shape[:2], len(starts)), np.float32))
+    return replace(operand, chain_scales=operand.chain_scales[..., starts // (side.chain_block or 1)])
+
+
+def _as_one_matrix(operand: Operand) -> Operand:
+    def joined(x: Any) -> Any:
+        return None if x is None else x.reshape(1, x.shape[0] * x.shape[1], x.shape[2])
+
+    scales = {"block_scales": joined(operand.block_scales), "chain_scales": joined(operand.chain_scales)}
+    return replace(operand, codes=joined(operand.codes), **scales)
+
+
+def _split(product: Product, order: Order) -> list[Product]:
+    """One product for each part of K. The first takes c."""
+    dp, k, parts = product.datapath, product.a.k, order.split_k
+    every = product.promote_every if product.a.chain_scales is not None else None
+    tile = int(np.lcm.reduce([order.library.split_tile, dp.k, dp.block if dp.scale else 1, every or 1]))
+    tiles = np.arange(k) // tile
+    owner = tiles % parts if order.library.round_robin else tiles // max(1, -(-k // (tile * parts)))
+    sides = _unpacked(product.a), _unpacked(product.b)
+    found = []
+    for part in range(parts):
+        a, b = (_columns(side, np.flatnonzero(owner == part), dp.block, every or 1) for side in sides)
+        found.append(replace(product, a=a, b=b, c=None if part else product.c))
+    return found
+
+
+def _unpacked(operand: Operand) -> Operand:
+    if not operand.packed:
+        return operand
+    matrices, rows, width = operand.codes.shape
+    codes = elementwise.repack(operand.codes.reshape(matrices * rows, width), operand.k, operand.fmt.bits, 8)
+    return replace(operand, codes=codes.reshape(matrices, rows, operand.k), packed=False)
+
+
+def _columns(operand: Operand, ks: NDArray[Any], block: int, every: int) -> Operand:
+    def some(x: Any, span: int) -> Any:
+        return None if x is None else x.take(ks[::span] // span, axis=-1)
+
+    scales = {"block_scales": some(operand.block_scales, block), "chain_scales": some(operand.chain_scales, every)}
+    return replace(operand, codes=some(operand.codes, 1), k=len(ks), **scales)
+
+
+def _pairwise(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """cuBLASLt's order on Ada: start from the last part, and add the others two at a time."""
+    total, last, half = parts[-1], len(parts) - 1, -(-len(parts) // 2)
+    for i in range(half):
+        total = total + (parts[i] + parts[i + half] if i + half < last else parts[i])
+    return total

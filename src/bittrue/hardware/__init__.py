@@ -1,0 +1,1 @@
+"""Records for GPUs, their matrix instructions and the datapaths behind them."""

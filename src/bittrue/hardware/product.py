@@ -1,0 +1,43 @@
+"""What a back end is asked to compute. The reference and the kernels both take this record."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bittrue.formats.elements import Format
+from bittrue.hardware.datapath import Datapath
+
+Array = Any  # a NumPy array: the records import no array library
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A stack of matrices, each row one side of a dot product: A as it stands, and B transposed."""
+
+    codes: Array  # [matrices, rows, k], unsigned; if `packed`, each row is a little-endian stream of bits
+    fmt: Format
+    k: int
+    packed: bool = False
+    block_scales: Array | None = None  # [matrices, rows, blocks], codes that the instruction applies
+    chain_scales: Array | None = None  # [matrices, rows, chains], float32 factors applied on promotion
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Operand
+    b: Operand
+    a_index: Array  # for each matrix of the result, which matrix of A
+    b_index: Array
+    datapath: Datapath
+    c: Array | None = None  # [matrices, m, n], in the result's dtype
+    c_emin: int = -126  # of the type that c came in
+    promote_every: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.a_index), self.a.codes.shape[1], self.b.codes.shape[1]
+
+    @property
+    def dtype(self) -> str:
+        """What the result is held in. An fp16 accumulator's values come as float32."""
+        accumulate = self.datapath.accumulate.name
+        return "float32" if self.promote_every else {"fp64": "float64", "int32": "int32"}.get(accumulate, "float32")

@@ -1,0 +1,96 @@
+"""Packing: operands are decoded once, into panels of 32 rows laid out for the inner loops.
+
+In a panel the 32 rows lie side by side, so a vector holds neighbouring outputs and never neighbouring k. A panel is a
+sequence of planes, each with a fixed number of bytes for every k.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from bittrue.formats.elements import FloatFormat
+from bittrue.kernels import numbers
+from bittrue.kernels.code import Code, Memory
+from bittrue.kernels.storage import RUN, load_codes
+from bittrue.kernels.values import I8, I32, I64, Type, Value
+
+WIDTH = 32
+
+
+@dataclass
+class Panel:
+    """One operand's rows, for one tile of the result."""
+
+    base: Memory
+    depth: Value  # k, padded
+    planes: dict[str, tuple[Type, int]]
+
+    def plane(self, name: str) -> Memory:
+        before = list(self.planes)[: list(self.planes).index(name)]
+        return (self.base + self.depth * sum(self.planes[plane][1] for plane in before)).view(self.planes[name][0])
+
+
+@dataclass
+class Patch:
+    """RUN values of k for RUN rows, on their way into a panel."""
+
+    codes: Memory  # [k][row]
+    k: Value
+    row: Value  # the first of them within the panel
+    scale: tuple[Value, Value] | None  # significand and exponent of each row's block scale
+
+    def at(self, k: Value | int) -> Value:
+        return self.codes.load(k * RUN, RUN)
+
+
+class Layout(Protocol):
+    """What a kind of datapath wants in its panels."""
+
+    @property
+    def planes(self) -> dict[str, tuple[Type, int]]:
+        """The element type of each plane, and its bytes for one k."""
+
+    def pack(self, code: Code, panel: Panel, patch: Patch) -> None: ...
+
+
+def bytes_per_k(layout: Layout) -> int:
+    return sum(size for _, size in layout.planes.values())
+
+
+def pack(code: Code, layout: Layout, bits: int, k_major: bool, scale: FloatFormat | None, block: int) -> None:
+    """The packing kernel. `k_major` says that the source is contiguous along k, and not along its rows."""
+    rows, k, depth, first, panels = map(code.integer, ("rows", "k", "depth", "first", "panels"))
+    pitch, element = code.integer("pitch"), I64 if bits == 64 else I32
+    tile = code.array(element, RUN * RUN)
+    with code.tasks() as task:
+        matrix = code.memory("index", I64)[task // panels]
+        source = code.memory("source") + matrix * code.integer("matrix_pitch")
+        panel = Panel(code.memory("out") + task * depth * bytes_per_k(layout), depth, layout.planes)
+        with code.loop(0, depth, RUN) as start, code.loop(0, WIDTH, RUN) as half:
+            row = first + task % panels * WIDTH + half
+            line, lines, along, length = (row, rows, start, k) if k_major else (start, k, row, rows)
+            with code.loop(0, RUN) as i:
+                count = (length - along).where(line + i >= lines, 0)
+                tile[i * RUN] = load_codes(code, source + (line + i) * pitch, along, count, bits)
+            if k_major:
+                _transpose(tile)
+            split = numbers.split(_scales(code, matrix, row, start, block), scale) if scale else None
+            layout.pack(code, panel, Patch(tile, start, half, split))
+
+
+def _scales(code: Code, matrix: Value, row: Value, start: Value, block: int) -> Value:
+    """Each row's scale code. Padding repeats the last, which changes nothing: its elements are zero."""
+    rows, blocks = code.integer("rows"), code.integer("blocks")
+    scales = code.memory("scales") + (matrix * rows * blocks + (start // block).min(blocks - 1))
+    found = code.array(I8, RUN)
+    for lane in range(RUN):
+        found[lane] = scales[(row + lane).min(rows - 1) * blocks]
+    return found.load(0, RUN).to(I32, unsigned=True)
+
+
+def _transpose(tile: Memory) -> None:
+    lines, half = [tile.load(i * RUN, RUN) for i in range(RUN)], RUN // 2
+    zips = [[at + lane // 2 + lane % 2 * RUN for lane in range(RUN)] for at in (0, half)]
+    for _ in range(RUN.bit_length() - 1):
+        lines = [lines[i].shuffle(order, lines[i + half]) for i in range(half) for order in zips]
+    for i, line in enumerate(lines):
+        tile[i * RUN] = line

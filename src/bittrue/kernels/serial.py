@@ -1,0 +1,65 @@
+"""Datapaths that need no alignment: IEEE fused multiply-adds in order, and exact integer sums."""
+
+from dataclasses import dataclass
+
+from bittrue.formats.elements import FP64, Format
+from bittrue.hardware.datapath import Datapath
+from bittrue.kernels import numbers
+from bittrue.kernels.code import Code
+from bittrue.kernels.panels import WIDTH, Panel, Patch
+from bittrue.kernels.storage import RUN
+from bittrue.kernels.tile import Tile
+from bittrue.kernels.values import F32, F64, I32, I64, Type, Value
+
+
+@dataclass(frozen=True)
+class PlainLayout:
+    fmt: Format
+    wide: bool
+
+    @property
+    def planes(self) -> dict[str, tuple[Type, int]]:
+        return {"values": (F64, 8 * WIDTH) if self.wide else (F32, 4 * WIDTH)}
+
+    def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
+        values = panel.plane("values")
+        with code.loop(0, RUN) as k:
+            values[(patch.k + k) * WIDTH + patch.row] = numbers.decode(patch.at(k), self.fmt).to(values.element)
+
+
+def needs_float64(dp: Datapath) -> bool:
+    """Integers are multiplied as floats too, which is exact while a step's sum fits the significand."""
+    if dp.kind == "integer":
+        return dp.terms << dp.inputs[0].bits + dp.inputs[1].bits > 1 << 24
+    return dp.accumulate == FP64
+
+
+def layouts(dp: Datapath) -> list[PlainLayout]:
+    return [PlainLayout(fmt, needs_float64(dp)) for fmt in dp.inputs]
+
+
+def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
+    code, dp = tile.code, tile.dp
+    a, b = tile.a.plane("values"), tile.b.plane("values")
+    height, lanes = 4, code.target.lanes * (1 if needs_float64(dp) else 2)
+    from_zero = dp.kind == "integer" or dp.c_last
+    run = dp.terms if from_zero else 128  # short enough for both panels to stay in the first-level cache
+    with code.loop(start, stop, run) as first, tile.blocks(height, lanes) as (row, column):
+        acc, zero = tile.at(row, column), code.constant(0, a.element, lanes)
+        sums = [code.variable(zero if from_zero else acc.load(i * WIDTH, lanes)) for i in range(height)]
+        with code.loop(first, (first + run).min(stop)) as k:
+            right = b.load(k * WIDTH + column, lanes)
+            for i, total in enumerate(sums):
+                left = (a + (k * WIDTH + row))[i]
+                total.value = left.call("fmuladd" if dp.kind == "integer" else "fma", right, total.value)
+        for i, total in enumerate(sums):
+            acc[i * WIDTH] = _add(total.value, acc.load(i * WIDTH, lanes), dp) if from_zero else total.value
+
+
+def _add(step: Value, c: Value, dp: Datapath) -> Value:
+    if dp.kind != "integer":
+        return step + c
+    whole = step.to(I64 if step.element == F64 else I32)
+    if not dp.saturate:
+        return whole.to(I32) + c
+    return (whole.to(I64) + c.to(I64)).max(-(2**31)).min(2**31 - 1).to(I32)

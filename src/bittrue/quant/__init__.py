@@ -1,0 +1,1 @@
+"""Casting elements and quantising tensors."""
