@@ -1,6 +1,7 @@
 """Block schemes: an element format, and how its scales are shared and chosen."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
 
 from bittrue import names
 from bittrue.errors import BittrueError, check_count
@@ -63,6 +64,12 @@ class Scheme:
     @property
     def uses_tensor_amax(self) -> bool:
         return self.global_scale or self.block == "tensor"
+
+    def varied(self, **changes: Any) -> "Scheme":
+        """A copy with the changes that are not None."""
+        changes = {key: value for key, value in changes.items() if value not in (None, getattr(self, key))}
+        name = f"{self}/{changes['block']}" if "block" in changes else self.name
+        return replace(self, name=name, **changes) if changes else self
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the scales of a tensor whose blocks run along its last axis."""

@@ -45,7 +45,9 @@ def side_of(x: Array | Quantized, what: str) -> Side:
     if isinstance(side, np.ndarray):
         return side[None] if side.ndim == 1 else side.swapaxes(-1, -2) if what == "b" else side
     if len(side.shape) == 1:
-        return replace(side, shape=(1, *side.shape), axis=1, packed=side.packed[None], stored_scales=side.stored_scales[None])
+        return replace(
+            side, shape=(1, *side.shape), axis=1, packed=side.packed[None], stored_scales=side.stored_scales[None]
+        )
     return side.T if what == "b" else side
 
 
@@ -102,8 +104,6 @@ def ideal_values(side: Side, encoding: Encoding | None, rounding: str | None) ->
 
 
 def prepare(side: Side, encoding: Encoding, rounding: str | None, what: str) -> Prepared:
-    if isinstance(side, Quantized) and side.scheme.element == encoding:
-        encoding = side.scheme
     side = encoded(side, encoding, rounding)
     batch, (rows, k) = side.shape[:-2], side.shape[-2:]
 

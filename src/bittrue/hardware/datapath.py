@@ -83,7 +83,9 @@ class Datapath:
         if not all(isinstance(f, FloatFormat) and f.fits_float32 for f in self.inputs):
             raise BittrueError(f"A {self.kind} datapath needs float inputs up to fp32; for others change its kind.")
         if self.accumulate not in (el.FP32, el.FP16, el.BF16):
-            raise BittrueError(f"A {self.kind} datapath cannot accumulate in {self.accumulate}; use fp32, fp16 or bf16.")
+            raise BittrueError(
+                f"A {self.kind} datapath cannot accumulate in {self.accumulate}; use fp32, fp16 or bf16."
+            )
         # The kernels hold a step's exact sum in the 53 bits of a float64.
         headroom = (self.terms * (144 if self.kind == "grouped" else 4) + 2).bit_length()
         check_count("align_bits", self.align_bits, 1, 53 - headroom)

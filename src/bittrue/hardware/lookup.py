@@ -61,7 +61,7 @@ def select(gpu: Gpu, pair: Pair, accumulate: Format | str | None = None, instruc
     wanted = None if accumulate is None else el.get_format(accumulate)
     found = _select(gpu, pair, wanted, None if instruction is None else str(instruction))
     if found is None:
-        raise _refusal(gpu, pair, wanted, instruction)
+        raise refusal(gpu, pair, wanted, instruction)
     return found
 
 
@@ -83,7 +83,7 @@ def _select(gpu: Gpu, pair: Pair, accumulate: Format | None, instruction: str | 
     return None
 
 
-def _refusal(gpu: Gpu, pair: Pair, accumulate: Format | None, instruction: str | None) -> BittrueError:
+def refusal(gpu: Gpu, pair: Pair, accumulate: Format | None = None, instruction: str | None = None) -> BittrueError:
     what = str(pair[0]) if pair[0] == pair[1] else f"{pair[0]} times {pair[1]}"
     offers = list(_offers(gpu, pair))
     if not offers:

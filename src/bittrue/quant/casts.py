@@ -49,7 +49,9 @@ def checked_codes(given: Array, fmt: Format, what: str) -> NDArray[Any]:
         raise BittrueError(f"{what} must be whole numbers, not {codes.dtype}; bt.encode turns values into codes.")
     if codes.size and (codes.min() < 0 or int(codes.max()) >> fmt.bits):
         bad = codes.min() if codes.min() < 0 else codes.max()
-        raise BittrueError(f"{what} holds {bad}, but {fmt} codes run from 0 to {2**fmt.bits - 1}; give one per element.")
+        raise BittrueError(
+            f"{what} holds {bad}, but {fmt} codes run from 0 to {2**fmt.bits - 1}; give one per element."
+        )
     return codes.astype(f"u{elementwise.storage_bits(fmt) // 8}", copy=False)
 
 

@@ -1,7 +1,6 @@
 """From values to a Quantized tensor: measure the blocks, choose their scales, encode."""
 
 import math
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -34,11 +33,7 @@ def quantize(
 
     `amax` stands in for the tensor's largest magnitude, for a per-tensor scale that is static or shared.
     """
-    scheme = get_scheme(scheme)
-    if block is not None and block != scheme.block:
-        scheme = replace(scheme, block=block, name=f"{scheme}/{block}")
-    if scale_rule is not None:
-        scheme = replace(scheme, scale_rule=scale_rule)
+    scheme = get_scheme(scheme).varied(block=block, scale_rule=scale_rule)
     names.choose("clip", clip, ["max"])
     rounding, seed = rounding_and_seed(rounding, seed)
     array = floats(to_numpy(x))

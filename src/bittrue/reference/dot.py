@@ -38,7 +38,9 @@ def step(a: Sequence[Term], b: Sequence[Term], c: float, c_emin: int, dp: Datapa
         return aligned_sum(products(a, b), c, c_emin, dp)
     if dp.kind == "grouped":  # Operands carry their scale's exponent. A group that cancels to zero is still live.
         groups = [products(a[k : k + GROUP], b[k : k + GROUP]) for k in range(0, len(a), GROUP)]
-        return aligned_sum([(sum(value for value, _ in group), group[0][1]) for group in groups if group], c, c_emin, dp)
+        return aligned_sum(
+            [(sum(value for value, _ in group), group[0][1]) for group in groups if group], c, c_emin, dp
+        )
     if dp.kind == "integer":
         total = int(c) + sum(int(value) for value, _ in products(a, b))
         return min(max(total, -(2**31)), 2**31 - 1) if dp.saturate else (total + 2**31) % 2**32 - 2**31

@@ -1,0 +1,34 @@
+"""The command line. Each command imports its heavy libraries only when it runs."""
+
+import sys
+import warnings
+
+import typer
+
+from bittrue.cli.compare import compare
+from bittrue.cli.formats import formats
+from bittrue.cli.gpus import gpus
+from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.report.output import say
+
+app = typer.Typer(
+    help="A tensor core in software: see what a number format, on a given GPU, does to a model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (compare, gpus, formats):
+    app.command()(command)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", BittrueWarning)
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow", error=True)
+        try:
+            app(prog_name="bittrue")
+        except (BittrueError, MemoryError) as error:
+            reason = error if isinstance(error, BittrueError) else "Out of memory; use a smaller model or input."
+            say(f"Error: {reason}", "red", error=True)
+            sys.exit(2)

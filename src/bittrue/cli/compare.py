@@ -1,0 +1,52 @@
+"""bittrue compare"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bittrue.cli.options import Json, listed
+from bittrue.errors import check_count
+from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.recipes.files import get_recipe, wide_format
+from bittrue.report.comparison import print_comparison
+from bittrue.report.output import print_json, progress_bar
+
+
+def compare(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M",
+    gpu: Annotated[list[str], typer.Option(help="GPUs, with commas between; ideal is the host's float32.")] = ["b200"],
+    recipes: Annotated[list[str], typer.Option("--recipes", "--recipe", help="Names or .toml files, likewise.")] = [
+        "bf16,fp8,mxfp8,mxfp4,nvfp4"
+    ],
+    text: Annotated[Path | None, typer.Option(help="Text or JSON Lines to evaluate on. Default: built in.")] = None,
+    calibration: Annotated[Path | None, typer.Option(help="Other text, to fix per-tensor activation scales.")] = None,
+    tokens: Annotated[int | None, typer.Option(help="Tokens to evaluate. Default: up to 2048.")] = None,
+    window: Annotated[int | None, typer.Option(help="Tokens that the model sees at once. Default: 512.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="For what a recipe leaves wide. Default: bf16, or fp16 before Ampere.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure what each recipe, on each GPU, does to a causal language model."""
+    chosen = [get_recipe(name) for name in listed("--recipes", recipes)]
+    chips = listed("--gpu", gpu)
+    for name in chips:
+        _ = is_ideal(name) or get_gpu(name)
+    wide = None if dtype is None else wide_format(dtype)
+    for option, value in (("--tokens", tokens), ("--window", window)):
+        if value is not None:
+            check_count(option, value, 2, 1 << 40)
+
+    from bittrue.models import compare as comparing
+    from bittrue.models.loading import Source, quieten
+    from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
+
+    quieten()
+    candidates = [comparing.Candidate(recipe, chip, wide) for chip in chips for recipe in chosen]
+    sample = comparing.Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
+    check_readable(sample.evaluation, sample.calibration)
+    with progress_bar() as progress:
+        result = comparing.compare(Source(model, trust_remote_code), candidates, sample, progress)
+    (print_json if as_json else print_comparison)(result)

@@ -1,0 +1,1 @@
+"""Running a PyTorch model on an emulated tensor core."""

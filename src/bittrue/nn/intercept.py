@@ -1,0 +1,174 @@
+"""Catching a model's matrix products as it runs, and noticing any that get away."""
+
+import inspect
+import re
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from bittrue.errors import BittrueError
+from bittrue.nn.lowering import LOWERINGS, grouped_mm
+from bittrue.nn.products import Call, Products
+from bittrue.nn.scaled import scaled_mm
+
+_COPIES = {
+    getattr(Tensor, name) for name in ("__getitem__", "to", "type_as", "float", "half", "bfloat16", "contiguous")
+}
+_PRODUCT = re.compile(
+    r"(?<![a-z])((add|badd|add_?b|hsp)?b?mm|(add)?mv|v?dot|matmul|(bi|tri)?linear|einsum|tensordot|inner|conv|convolution"
+    r"|attention|rnn|lstm|gru|transformer|cdist|euclidean)(?![a-z])"
+)
+# It does its own projections and attention behind one call, which a mode would see as a whole. This copy of the
+# function does not offer itself to the mode, so the mode sees what is inside.
+_OPAQUE = F.multi_head_attention_forward
+_OPENED = types.FunctionType(
+    _OPAQUE.__code__, _OPAQUE.__globals__ | {"has_torch_function": lambda _: False}, None, _OPAQUE.__defaults__
+)
+_MARK = "_bittrue_forward"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[str] = []  # whose forward is running, outermost first
+        self.mixed = False
+        self.ours = False  # the torch operations that now run are the emulator's own
+
+
+class Interceptor:
+    def __init__(self, products: Products) -> None:
+        self.products, self.anatomy, self.thread = products, products.anatomy, _Thread()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Give each module a forward that says its name, and take it away again."""
+        modules = self.anatomy.modules
+        if any(hasattr(vars(module).get("forward"), _MARK) for module in modules.values()):
+            raise BittrueError("This model is being emulated already; end that block first.")
+        with ExitStack() as undo:
+            for name, module in modules.items():
+                own = vars(module)
+                if "forward" in own:
+                    undo.callback(own.__setitem__, "forward", own["forward"])
+                elif hasattr(module, "forward"):
+                    undo.callback(own.pop, "forward", None)
+                else:  # a scripted container
+                    continue
+                own["forward"] = self._named(name, module.forward)
+            yield
+
+    def _named(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def named(*args: Any, **kwargs: Any) -> Any:
+            modules = self.thread.modules
+            modules.append(name)
+            try:
+                if len(modules) > 1:
+                    return forward(*args, **kwargs)
+                self._begin()
+                with _Lowering(self), _Audit(self):
+                    return forward(*args, **kwargs)
+            finally:
+                modules.pop()
+
+        setattr(named, _MARK, True)
+        return named
+
+    def _begin(self) -> None:
+        if self.anatomy.index():
+            self.products.forget_weights()
+        narrow = (p.element_size() == 2 and p.is_floating_point() for p in self.anatomy.model.parameters())
+        self.thread.mixed = any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or any(narrow)
+
+    def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """The result of a torch function in LOWERINGS. Raises NotImplementedError for a form that it does not cover."""
+        lowering, options = (
+            LOWERINGS[func],
+            {key: value for key, value in kwargs.items() if key not in ("out", "out_dtype")},
+        )
+        tensors = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
+        floats = [x for x in tensors if x.is_floating_point()]
+        if not floats or any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in tensors):
+            raise NotImplementedError
+        try:
+            _signature(lowering).bind(None, *args, **options)
+        except TypeError:
+            raise NotImplementedError from None
+        dtype, device = floats[0].dtype, floats[0].device.type
+        if torch.is_autocast_enabled(device) and dtype != torch.float64:  # autocast acts only after a mode has looked
+            dtype = torch.get_autocast_dtype(device)
+        gemm = partial(self.products.gemm, Call(self.thread.modules[-1], dtype, self.thread.mixed))
+        with torch.no_grad():
+            y = lowering(gemm, *args, **options)
+            y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
+        if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
+            y = _ForwardOnly.apply([y], *floats)
+        if func.__name__.endswith("_") and not func.__name__.endswith("__"):
+            return args[0].copy_(y)  # type: ignore[no-any-return]
+        return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
+
+
+_signature = cache(inspect.signature)
+
+
+class _Lowering(TorchFunctionMode):
+    def __init__(self, interceptor: Interceptor) -> None:
+        super().__init__()
+        self.interceptor = interceptor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interceptor, kwargs = self.interceptor, kwargs or {}
+        if func is _OPAQUE:
+            with self:
+                return _OPENED(*args, **kwargs)
+        if func in LOWERINGS or func is torch._scaled_mm:
+            interceptor.thread.ours = True
+            try:
+                if func is torch._scaled_mm:
+                    return scaled_mm(interceptor.products, *args, **kwargs)
+                return interceptor.lowered(func, args, kwargs)
+            except NotImplementedError:
+                pass  # It runs natively, and the audit reports it.
+            finally:
+                interceptor.thread.ours = False
+        result = func(*args, **kwargs)
+        if func in _COPIES and args[0].ndim > 1:
+            interceptor.anatomy.note_copy(args[0], result)
+        return result
+
+
+class _Audit(TorchDispatchMode):
+    def __init__(self, interceptor: Interceptor) -> None:
+        super().__init__()
+        self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.thread.ours and _is_product(func):
+            self.escaped[f"{self.thread.modules[-1] or 'model'}: {func.overloadpacket.__name__}"] += 1
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
+@cache
+def _is_product(func: Any) -> bool:
+    name = re.sub(r"\dd", "", func.overloadpacket.__name__)
+    return bool(_PRODUCT.search(name)) and not re.search("upsample|reorder|flatten", name)
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], *operands: Tensor) -> Tensor:
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise BittrueError("emulate runs the forward pass only; compute gradients outside the block.")

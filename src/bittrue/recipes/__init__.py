@@ -1,0 +1,1 @@
+"""Records that say which format each operand of each layer gets."""
