@@ -37,8 +37,8 @@ class Scheme:
         check_count("rows", self.rows, 1, 1 << 30)
         if not self.name:
             object.__setattr__(self, "name", f"{self.element}/{self.block}")
-        if self.element.bits > 16 or not self.scale.fits_float32:
-            raise BittrueError(f"{self} is too wide; elements take at most 16 bits, and scales at most float32.")
+        if not (self.element.fits_float32 and self.scale.fits_float32):
+            raise BittrueError(f"{self} is too wide; float32 must hold its elements and its scales.")
         if self.scale.nan_code is None:
             raise BittrueError(f"The scale format {self.scale} has no NaN to mark a bad block; use one that has.")
         if self.global_scale and (self.block == "tensor" or self.power_of_two):

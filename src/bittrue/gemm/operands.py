@@ -52,7 +52,7 @@ def side_of(x: Array | Quantized, what: str) -> Side:
 
 
 def default_inputs(a: Side, b: Side) -> Pair:
-    """Each operand's own encoding. Beside a wide plain operand a quantised one is expanded, as weight-only kernels do."""
+    """Each operand's own encoding. A quantised one beside a wide plain one is expanded to its format."""
     own_a, own_b = _own(a, "a"), _own(b, "b")
     for plain, other in ((own_a, own_b), (own_b, own_a)):
         if isinstance(plain, FloatFormat) and plain.bits >= 16 and isinstance(other, Scheme):
@@ -89,7 +89,7 @@ def input_codes(x: NDArray[Any], fmt: Format, rounding: str | None) -> NDArray[A
         return own_codes(x)
     if fmt == el.TF32 and rounding is None:
         if x.dtype == np.float32:  # The instruction ignores 13 bits, even those that make a NaN.
-            return as_codes(x) >> 13
+            return np.asarray(as_codes(x) >> 13)
         rounding = "toward_zero"
     return codes_of(x, fmt, rounding or "nearest_even", "ieee" if fmt.bits >= 16 else "keep_infinity")
 

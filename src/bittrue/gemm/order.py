@@ -19,7 +19,7 @@ from bittrue.kernels import matmul as kernels
 from bittrue.reference import matmul as reference
 
 _BACKENDS = {"auto": kernels.multiply, "cpu": kernels.multiply, "reference": reference.multiply}
-SPLIT_TILE = 64  # the usual k tile of cuBLAS's 16-bit kernels
+_PLAIN = Library(split_tile=64)  # the usual k tile of cuBLAS's 16-bit kernels
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Order:
     promote_every: int | None = None
     split_k: int = 1
     combine: str = "serial"
-    library: Library = Library(split_tile=SPLIT_TILE)  # says how split-K deals out k
+    library: Library = _PLAIN  # says how split-K deals out k
     backend: str = "auto"
 
     def __post_init__(self) -> None:

@@ -94,5 +94,5 @@ def refusal(gpu: Gpu, pair: Pair, accumulate: Format | None = None, instruction:
     for row in offers:
         choices.setdefault(str(row.datapath.accumulate), []).extend(f"{row.family}.{shape}" for shape in row.shapes)
     listed = "; ".join(f"{', '.join(dict.fromkeys(found))} into {fmt}" for fmt, found in choices.items())
-    asked = f"instruction{f' {instruction!r}' if instruction else ''} for {what}{f' into {accumulate}' if accumulate else ''}"
-    return BittrueError(f"{gpu} has no known {asked}. It has {listed}.")
+    named, into = f" {instruction!r}" if instruction else "", f" into {accumulate}" if accumulate else ""
+    return BittrueError(f"{gpu} has no known instruction{named} for {what}{into}. It has {listed}.")

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from bittrue.kernels.target import Target
-from bittrue.kernels.values import I8, I32, I64, Value, Type, typed, width
+from bittrue.kernels.values import I8, I32, I64, Type, Value, typed, width
 
 Index = Value | int
 ENTRY = "kernel"

@@ -43,12 +43,14 @@ def encode(
 ) -> NDArray[Any]:
     """The codes of a contiguous float32 or float64 matrix. A block whose factor is NaN gets zero codes."""
     bits = storage_bits(fmt, packed)
-    out = _codes(*x.shape, bits)
+    out = _codes(len(x), x.shape[1], bits)
     _run(_encode, (x.itemsize, fmt, bits, rounding, overflow), x, out, x.shape[1], factors, seed=seed)
     return out
 
 
-def decode(codes: NDArray[Any], fmt: Format, k: int, packed: bool = False, factors: Factors | None = None) -> Any:
+def decode(
+    codes: NDArray[Any], fmt: Format, k: int, packed: bool = False, factors: Factors | None = None
+) -> NDArray[Any]:
     out = np.empty((len(codes), k), np.float32 if fmt.fits_float32 else np.float64)
     _run(_decode, (fmt, storage_bits(fmt, packed)), codes, out, k, factors)
     return out

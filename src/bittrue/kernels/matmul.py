@@ -48,10 +48,20 @@ def multiply(product: Product) -> NDArray[Any]:
                 down, across = (-(-size // WIDTH) for size in part.shape[1:])
                 run(
                     len(part) * down * across,
-                    **{"a": a.packed, "b": b.packed, "a_scales": a.chain_scales, "b_scales": b.chain_scales},
-                    **{"out": part, "m": part.shape[1], "n": part.shape[2], "pitch": n, "matrix_pitch": m * n},
-                    **{"k": padded, "depth": depth, "every": product.promote_every},
-                    **{"has_c": product.c is not None, "c_emin": product.c_emin},
+                    a=a.packed,
+                    b=b.packed,
+                    a_scales=a.chain_scales,
+                    b_scales=b.chain_scales,
+                    out=part,
+                    m=part.shape[1],
+                    n=part.shape[2],
+                    pitch=n,
+                    matrix_pitch=m * n,
+                    k=padded,
+                    depth=depth,
+                    every=product.promote_every,
+                    has_c=product.c is not None,
+                    c_emin=product.c_emin,
                 )
     return out
 
@@ -84,10 +94,18 @@ class _Packer:
             self.packed = _room(self.side, len(index) * count * self.panel_bytes)
             self.kernel(
                 len(index) * count,
-                **{"source": self.codes, "pitch": self.pitch, "matrix_pitch": self.codes.strides[0], "index": index},
-                **{"rows": self.codes.shape[1], "k": self.operand.k, "first": rows.start, "panels": count},
-                **{"scales": scales, "blocks": 0 if scales is None else scales.shape[2]},
-                **{"out": self.packed, "depth": self.depth},
+                source=self.codes,
+                pitch=self.pitch,
+                matrix_pitch=self.codes.strides[0],
+                index=index,
+                rows=self.codes.shape[1],
+                k=self.operand.k,
+                first=rows.start,
+                panels=count,
+                scales=scales,
+                blocks=0 if scales is None else scales.shape[2],
+                out=self.packed,
+                depth=self.depth,
             )
             if self.operand.chain_scales is not None:
                 chosen = self.operand.chain_scales[index, rows]

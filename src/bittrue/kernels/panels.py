@@ -4,6 +4,7 @@ In a panel the 32 rows lie side by side, so a vector holds neighbouring outputs 
 sequence of planes, each with a fixed number of bytes for every k.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -42,7 +43,7 @@ class Patch:
         return self.codes.load(k * RUN, RUN)
 
 
-class Layout(Protocol):
+class Layout(Hashable, Protocol):
     """What a kind of datapath wants in its panels."""
 
     @property

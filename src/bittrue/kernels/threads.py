@@ -8,7 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
@@ -36,7 +36,7 @@ def run(function: Callable[[int], None], words: NDArray[Any], tasks: int) -> Non
     elif "torch" in sys.modules and not _forked and (parallel := _openmp()):
         parallel(function, ctypes.c_void_p(address), threads, 0)
     else:
-        helpers = []
+        helpers: list[Future[None]] = []
         try:
             helpers.extend(_pool().submit(function, address) for _ in range(min(threads, tasks) - 1))
             function(address)

@@ -113,7 +113,7 @@ def free_memory() -> int:
 def quieten() -> None:
     """Keep transformers' advice out of a command's output, and its progress bars out of logs."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao wherever it is installed
+    for chatty in ("huggingface_hub", "torchao", "torch.utils._pytree"):  # transformers imports torchao if it can
         logging.getLogger(chatty).setLevel(logging.ERROR)
     if not os.isatty(2):
         transformers.logging.disable_progress_bar()

@@ -32,7 +32,7 @@ class Anatomy:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
         self._heads = [name for name, module in self.modules.items() if name in _HEADS or module is head]
         self._addresses: list[int] = []
-        self._parameters: list[tuple[str, Tensor]] = []
+        self._parameters: list[tuple[str, torch.nn.Parameter]] = []
         self._copies: list[tuple[weakref.ref[Tensor], Weight]] = []
         self.index()
 

@@ -111,7 +111,7 @@ class Interceptor:
             y = lowering(gemm, *args, **options)
             y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
         if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
-            y = _ForwardOnly.apply([y], *floats)
+            y = _ForwardOnly.apply([y], *floats)  # type: ignore[no-untyped-call]
         if func.__name__.endswith("_") and not func.__name__.endswith("__"):
             return args[0].copy_(y)  # type: ignore[no-any-return]
         return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
@@ -148,7 +148,7 @@ class _Lowering(TorchFunctionMode):
 
 class _Audit(TorchDispatchMode):
     def __init__(self, interceptor: Interceptor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

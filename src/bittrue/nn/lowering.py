@@ -164,7 +164,8 @@ def conv_transpose(
     strides, dilations = _each(stride, dims), _each(dilation, dims)
     sizes = [(size - 1) * step + 1 for size, step in zip(input.shape[-dims:], strides, strict=True)]
     spaced = input.new_zeros(*input.shape[:-dims], *sizes)
-    spaced[(..., *(slice(None, None, step) for step in strides))] = input
+    places: Any = ..., *(slice(None, None, step) for step in strides)
+    spaced[places] = input
     edges = zip(dilations, weight.shape[2:], _each(padding, dims), _each(output_padding, dims), strict=True)
     pads = [(gap * (size - 1) - pad, gap * (size - 1) - pad + more) for gap, size, pad, more in edges]
     filters = weight.flip(list(range(2, weight.ndim))).unflatten(0, (groups, -1)).transpose(1, 2)

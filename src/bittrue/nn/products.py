@@ -44,13 +44,14 @@ class Products:
         self.fallback, self.run = fallback, run
         self.static_amax: dict[Site, float] = {}
         self.observing = False  # record each site's largest activation, where otherwise it would be used
-        self.used_rules: set[Rule] = set()
         self._routes: dict[tuple[Rule, Format], Route] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
         self._weights: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
         wide = dtype or usual_dtype(gpu)
         for rule in (Rule(), *recipe.rules):  # so that a refusal comes before any work
             self._route(rule, wide)
+        # A rule that gives every layer the wide format holds even in a model with no linear layer.
+        self.used_rules = {r for r in recipe.rules if (r.match, r.ops, r.weights) == ("*", None, wide)}
 
     def forget_weights(self) -> None:
         self._weights.clear()
@@ -91,7 +92,7 @@ class Products:
         return torch.from_numpy(y).to(x.device, torch.float32)
 
     def _wide(self, call: Call, outer: bool) -> Format:
-        """The format of what the recipe leaves wide. An outer product, as in rotary embeddings, needs no tensor core."""
+        """The format of what stays wide. An outer product, as in rotary embeddings, needs no tensor core."""
         if call.dtype == torch.float32 and (outer or call.mixed):
             return el.FP32
         own = _OWN.get(call.dtype)

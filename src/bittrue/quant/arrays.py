@@ -65,9 +65,10 @@ def _format_of(dtype: np.dtype[Any]) -> Format | None:
     return DTYPES.get(dtype.name)
 
 
-def dtype_of(fmt: Format) -> Any:
+def dtype_of(fmt: Format) -> np.dtype[Any]:
     name = _DTYPE_NAMES[fmt]
-    return getattr(np, name, None) or getattr(ml_dtypes, name)
+    dtype: np.dtype[Any] = np.dtype(getattr(np, name, None) or getattr(ml_dtypes, name))
+    return dtype
 
 
 def as_codes(x: NDArray[Any]) -> NDArray[Any]:

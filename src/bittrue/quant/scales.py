@@ -92,7 +92,9 @@ def _one_level(amax: Floats, scheme: Scheme) -> Scaling:
     element = scheme.element
     reach = (element.max - element.min) / 2 if isinstance(element, IntFormat) else 0
     exact = amax / np.float32(reach if scheme.scale_rule == "full" else element.max)
-    stored, scales = _rounded(np.where(amax == 0, _ONE, exact.clip(max(_TINY, scheme.scale.smallest), _HUGE)), scheme)
+    stored, scales = _rounded(
+        np.where(amax == 0, _ONE, exact.clip(max(float(_TINY), scheme.scale.smallest), _HUGE)), scheme
+    )
     # torchao multiplies integers by the reciprocal, and divides floats.
     return Scaling(stored, _ONE / scales) if isinstance(element, IntFormat) else Scaling(stored, scales, divide=True)
 

@@ -1,0 +1,207 @@
+"""The reference checks every fast path."""
+
+import os
+import subprocess
+import sys
+import tracemalloc
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import STYLES, assert_same_bits, hard_operands, hard_values
+
+import bittrue as bt
+from bittrue.formats import elements as el
+from bittrue.hardware.gpus import GPUS
+from bittrue.kernels import fused, jit, matmul, panels
+from bittrue.kernels.target import Target
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def built_in_datapaths():
+    found = {}
+    for gpu in GPUS.values():
+        for row in gpu.instructions:
+            for k in row.shapes.values():
+                terms = min(row.datapath.terms, k // row.datapath.interleave)
+                for inputs in ((row.types[0],) * 2, (row.types[-1], row.types[len(row.types) // 2 - 1])):
+                    dp = replace(row.datapath, inputs=inputs, terms=terms)
+                    found.setdefault(dp, f"{gpu}-{row.family}-k{k}-{inputs[0]}-{inputs[1]}-{dp.accumulate}-{dp.scale}")
+    found[replace(bt.datapath("b200", "int8"), saturate=True)] = "satfinite"
+    return [pytest.param(dp, id=name) for dp, name in found.items()]
+
+
+def check_against_reference(dp, **options):
+    rng = np.random.default_rng(zlib.crc32(repr(dp).encode()))
+    for style_a, style_b in [
+        *zip(STYLES, STYLES, strict=True),
+        ("tiny", "huge"),
+        ("normal", "tiny"),
+        ("sparse", "raw"),
+    ]:
+        m, n, k = rng.integers(1, 7), rng.integers(1, 7), rng.integers(1, 3 * max(dp.k, 12))
+        a, b = hard_operands(rng, dp, m, n, k, style_a, style_b)
+        for c in (None, hard_values(rng, dp.accumulate, (m, n), rng.choice(STYLES))):
+            if c is not None and dp.accumulate == el.FP32 and rng.random() < 0.3:
+                c = c.astype(np.float16)
+            fast, slow = (
+                bt.matmul(a, b, c, datapath=dp, backend=backend, **options) for backend in ("cpu", "reference")
+            )
+            assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize("dp", built_in_datapaths())
+def test_built_in_datapaths(dp, target):
+    check_against_reference(dp)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_datapaths(seed):
+    rng = np.random.default_rng(seed)
+    formats = ["fp16", "bf16", "tf32", "fp32", "e4m3", "e5m2", "e4m3fnuz", "e3m4", "e2m1"]
+    accumulate = el.get_format(str(rng.choice(["fp32", "fp32", "fp32", "fp16", "bf16"])))
+    dp = bt.Datapath(
+        tuple(str(name) for name in rng.choice(formats, 2)),
+        accumulate,
+        terms=int(rng.choice([1, 2, 3, 4, 6, 7, 8, 16, 20, 32, 64])),
+        align_bits=int(rng.integers(3, 34)),
+        floor=None if rng.random() < 0.5 else int(rng.integers(-140, 0)),
+        result_bits=None if rng.random() < 0.5 else int(rng.integers(2, accumulate.mantissa_bits)),
+        rounding=str(rng.choice([*el.ROUNDINGS[:-1], "toward_zero", "toward_zero"])),
+        scale="e8m0" if rng.random() < 0.2 else None,
+        c_last=bool(rng.random() < 0.15),
+    )
+    check_against_reference(dp, promote_every=2 * dp.k if rng.random() < 0.2 else None)
+
+
+@pytest.mark.parametrize("exponent", [-135, -126, -118, -104, -101, -100, -99, -60, 88, 90, 91, 110, 124, 127])
+def test_the_edges_of_the_quick_path(exponent):
+    rng = np.random.default_rng(abs(exponent))
+    for share in (0.5, 0.05, 0.99):
+        a = rng.choice([-1.5, -1, 0, 1, 1.0078125, 1.99], (4, 96)) * 2.0 ** round(exponent * share)
+        b = rng.choice([-1, 0, 1, 1.0078125], (96, 4)) * 2.0 ** (exponent - round(exponent * share))
+        a[:, 32:48] = 0
+        fast, slow = (bt.matmul(a, b, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
+        assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize("inputs", ["fp16", "bf16", "mxfp8"])
+def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monkeypatch, tmp_path):
+    def poisoned(steps, k):
+        steps.acc[0] = steps.code.constant(np.nan, steps.acc.element)
+
+    monkeypatch.setenv("BITTRUE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fused._Steps, "general", poisoned)
+    monkeypatch.setattr(jit, "_kernel", jit._kernel.__wrapped__)
+    rng = np.random.default_rng(0)
+    a = rng.standard_normal((64, 256)) * 10 ** rng.uniform(-12, 3, (64, 256)) * (rng.random((64, 256)) < 0.5)
+    a[:, 32:96] = a[5] = 0
+    b = rng.standard_normal((256, 64)) * 0.02
+    assert np.isfinite(bt.matmul(a, b, gpu="b200", inputs=inputs)).all()
+    assert np.isnan(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).any()  # a c starts on the general path
+
+
+@pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "mxfp6", "fp8_group", "int8", "fp64"])
+def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypatch):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 1, 70, 150)) * 9, rng.standard_normal((3, 150, 67)) * 9
+    if inputs not in ("bf16", "int8", "fp64"):
+        a, b = bt.quantize(a, inputs), bt.quantize(b, inputs, axis=-2)
+    whole = bt.matmul(a, b, gpu="b200", inputs=inputs)
+    for threads, slabs in (("1", (1, 1)), ("5", (70_000, 40_000))):
+        monkeypatch.setenv("BITTRUE_THREADS", threads)
+        monkeypatch.setattr(matmul, "SLABS", slabs)
+        assert_same_bits(bt.matmul(a, b, gpu="b200", inputs=inputs), whole)
+
+    def some(x, index):
+        if isinstance(x, np.ndarray):
+            return x[index]
+        return bt.Quantized.from_codes(inputs, x.codes[index], x.scales[index], x.global_scale, x.axis)
+
+    few = some(a, np.s_[..., ::23, :]), some(b, np.s_[..., ::11])
+    assert_same_bits(whole[..., ::23, ::11], bt.matmul(*few, gpu="b200", inputs=inputs, backend="reference"))
+
+
+def test_callers_on_several_threads():
+    rng = np.random.default_rng(0)
+    operands = [rng.standard_normal((200, 200)).astype(np.float16) for _ in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: bt.matmul(x, x, gpu="a100"), operands))
+    for x, result in zip(operands, results, strict=True):
+        assert_same_bits(result, bt.matmul(x, x, gpu="a100"))
+
+
+def test_flush_to_zero_in_the_caller_changes_nothing():
+    a = np.full((1, 16), 2.0**-70, np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        d = bt.matmul(a, a.T, gpu="h100", inputs="bf16")
+    finally:
+        torch.set_flush_denormal(False)
+    assert d.item() == 2.0**-136
+
+
+def test_working_memory_is_bounded_by_the_slabs():
+    a = np.ones((64, 4096), np.float16)
+    b = np.ones((4096, 8192), np.float16)  # 200 MB if it were packed whole
+    tracemalloc.start()
+    d = bt.matmul(a, b, gpu="h100")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (d == 4096).all()
+    assert peak < sum(matmul.SLABS) + 3 * d.nbytes
+
+
+@pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "int8"])
+def test_kernels_build_for_arm(inputs):
+    arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon",)), bt.datapath("b200", inputs)
+    layout = matmul._KINDS[dp.kind].layouts(dp)[0]
+    for writer, records in ((matmul._tiles, (dp, False, False)), (panels.pack, (layout, 8, True, dp.scale, dp.block))):
+        machine_code = jit.build(writer, records, arm).partition(b"\n")[2]
+        assert machine_code[18:20] == (183).to_bytes(2, "little")  # ELF's number for AArch64
+
+
+PROGRAM = """
+import sys, numpy as np, bittrue as bt
+from bittrue.kernels import jit
+if "cached" in sys.argv:
+    jit.build = None
+x = np.ones((99, 99), np.float16)
+print(bt.matmul(x, x, gpu="h100").sum(), "torch" in sys.modules)
+"""
+
+
+def start(cache, *arguments):
+    environment = os.environ | {"BITTRUE_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-c", PROGRAM, *arguments]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_the_cache_survives_rival_processes_and_damage(tmp_path):
+    right = (f"{99.0**3} False\n", "")
+    assert [process.communicate() for process in [start(tmp_path) for _ in range(4)]] == [right] * 4
+    assert start(tmp_path, "cached").communicate() == right
+    for entry in tmp_path.iterdir():
+        assert entry.suffix == ".kernel"
+        entry.write_bytes(entry.read_bytes()[:-40])
+    assert start(tmp_path).communicate() == right
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    out, error = start(tmp_path / "file/cache").communicate()
+    assert out.startswith(str(99.0**3))
+    assert error.count("Kernels cannot be cached") == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    program = f"import torch, os\n{PROGRAM}\nif os.fork(): os.wait()\nelse: print(bt.matmul(x, x, gpu='h100').sum())"
+    done = subprocess.run(
+        [sys.executable, "-u", "-c", program], capture_output=True, text=True, timeout=120, check=True
+    )
+    assert done.stdout.count(str(99.0**3)) == 2
