@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from bittrue import names
+from bittrue.hardware import amd
 from bittrue.hardware import instructions as rows
 from bittrue.hardware.datapath import ASSUMED, CAPTURED, PUBLISHED
 from bittrue.hardware.instructions import Instruction
@@ -26,7 +27,7 @@ class Library:
 class Gpu:
     name: str
     architecture: str
-    sm: int
+    sm: int | None  # NVIDIA's compute capability
     instructions: list[Instruction] = field(repr=False)
     also: str = ""  # other names, and chips with the same arithmetic
     library: Library = Library()
@@ -70,16 +71,24 @@ GPUS = {
         Gpu("rtx5090", "rtx_blackwell", 120, rows.RTX_BLACKWELL, _geforce(50, 50, 60, 70, 80)),
         Gpu("rtx_pro_6000", "rtx_blackwell", 120, rows.RTX_BLACKWELL, "rtxpro4000 rtxpro4500 rtxpro5000"),
         Gpu("gb10", "rtx_blackwell", 121, rows.assumed_as(rows.RTX_BLACKWELL, "RTX 5090"), "dgx_spark"),
+        Gpu("mi100", "cdna1", None, amd.CDNA1, "gfx908"),
+        Gpu("mi250", "cdna2", None, amd.CDNA2, "mi210 mi250x gfx90a"),
+        Gpu("mi300x", "cdna3", None, amd.CDNA3, "mi300 mi300a mi325x gfx942"),
     )
 }
 _NAMED = {
     names.fold(name): gpu
     for gpu in reversed(GPUS.values())
-    for name in (gpu.name, gpu.architecture, *gpu.also.split(), *(f"sm_{gpu.sm}{end}" for end in ("", "a", "f")))
+    for name in (
+        gpu.name,
+        gpu.architecture,
+        *gpu.also.split(),
+        *(f"sm_{gpu.sm}{end}" for end in ("", "a", "f") if gpu.sm),
+    )
 }
 # The words of an nvidia-smi name that say nothing about arithmetic.
 _TRIM = re.compile(
-    r"(?<![a-z0-9])(nvidia|tesla|geforce|jetson|agx|sxm\d?|pcie|nvl|hbm\d?e?|\d+g[b]?|laptop|gpu|generation|server"
+    r"(?<![a-z0-9])(amd|instinct|oam|tesla|geforce|jetson|agx|sxm\d?|pcie|nvl|hbm\d?e?|\d+g[b]?|laptop|gpu|generation|server"
     r"|workstation|edition|max.q|ti|super|ac|d)(?![a-z0-9])|(?<=\d{4})(ti|super|d)+\b"
 )
 

@@ -33,7 +33,7 @@ def gpu_rows() -> list[Row]:
 def print_gpus(rows: list[Row]) -> None:
     marks = ([row["formats"].get(name, "-")[0].upper() for name in _SHOWN] for row in rows)
     print_table(
-        ("gpu", ">sm", *_SHOWN), ((row["gpu"], row["sm"], *line) for row, line in zip(rows, marks, strict=True))
+        ("gpu", ">sm", *_SHOWN), ((row["gpu"], row["sm"] or "", *line) for row, line in zip(rows, marks, strict=True))
     )
     say("\nC: captured from hardware. P: published. A: assumed. -: no instruction.", "dim")
     say("Relatives and nvidia-smi names work too. `bittrue gpus h100` shows one GPU's arithmetic.", "dim")
