@@ -1,5 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(CURDIR)/.venv/bin
+# mmasim, an oracle in the tests, looks for ninja on the path.
+export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint benchmark
 
@@ -17,7 +19,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[peers]'
-	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/matmul.py
+	$(BIN)/python benchmarks/matmul.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,11 +1,21 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
+from bittrue import cli
 from bittrue.kernels.target import targets
+from bittrue.models.text import EVALUATION
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
+SIZES = {
+    "vocab_size": 400,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -27,3 +37,37 @@ def _fresh_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BITTRUE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny Llama and its tokenizer."""
+    import tokenizers
+    import torch
+    import transformers as hf
+
+    path = tmp_path_factory.mktemp("model")
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([EVALUATION.read_text(encoding="utf-8")], vocab_size=400, show_progress=False)
+    hf.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer).save_pretrained(path)
+    torch.manual_seed(0)
+    hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, initializer_range=0.1)).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Calls the command line. Gives what it printed, or for status 2 its one message."""
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["bittrue", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, error = capsys.readouterr()
+        assert stop.value.code == status, error
+        if status == 2:
+            assert (out, error.count("\n")) == ("", 1)
+        return error if status == 2 else out
+
+    return call

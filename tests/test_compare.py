@@ -7,56 +7,20 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 
 import bittrue as bt
-from bittrue import cli
 from bittrue.models import text
 from bittrue.models.metrics import Tally, student_t95
 
 PROSE = text.EVALUATION.read_text(encoding="utf-8")
-SIZES = {
-    "vocab_size": 400,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-}
 QUICK = ("--tokens", "128", "--window", "32")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train_from_iterator([PROSE], vocab_size=400, show_progress=False)
-    hf.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer).save_pretrained(path)
-    torch.manual_seed(0)
-    hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, initializer_range=0.1)).save_pretrained(path)
-    return path
 
 
 @pytest.fixture
 def copy(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "copy")
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["bittrue", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        out, error = capsys.readouterr()
-        assert stop.value.code == status, error
-        if status:
-            assert (out, error.count("\n")) == ("", 1)
-        return error if status else out
-
-    return call
 
 
 def configure(folder, **changes):
@@ -193,7 +157,7 @@ def test_bad_weights(run, copy):
     del model
     (copy / "model.safetensors").write_bytes(b"cut short")
     assert "Cannot load the weights" in run("compare", copy, *QUICK, status=2)
-    hf.BertLMHeadModel(hf.BertConfig(**SIZES)).save_pretrained(copy)
+    hf.BertLMHeadModel(hf.BertConfig(vocab_size=400, hidden_size=48, num_hidden_layers=1)).save_pretrained(copy)
     assert "depend on later tokens" in run("compare", copy, *QUICK, status=2)
 
 

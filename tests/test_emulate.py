@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from support import assert_same_bits
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import bittrue as bt
 from bittrue.nn import products
+from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("error::bittrue.BittrueWarning")
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits
 
 import bittrue as bt
 from bittrue.formats.elements import DTYPES, FORMATS, ROUNDINGS, FloatFormat
 from bittrue.quant.arrays import dtype_of
 from bittrue.reference.numbers import round_float, round_whole, value_of
+from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NARROW = [fmt for fmt in DTYPES.values() if fmt.bits <= 16]

@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import STYLES, assert_same_bits, hard_operands, hard_values
 
 import bittrue as bt
 from bittrue.formats import elements as el
 from bittrue.hardware.gpus import GPUS
 from bittrue.kernels import fused, jit, matmul, panels
 from bittrue.kernels.target import Target
+from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -37,19 +37,22 @@ def built_in_datapaths():
 
 def check_against_reference(dp, **options):
     rng = np.random.default_rng(zlib.crc32(repr(dp).encode()))
-    for style_a, style_b in [
-        *zip(STYLES, STYLES, strict=True),
-        ("tiny", "huge"),
-        ("normal", "tiny"),
-        ("sparse", "raw"),
-    ]:
-        m, n, k = rng.integers(1, 7), rng.integers(1, 7), rng.integers(1, 3 * max(dp.k, 12))
-        a, b = hard_operands(rng, dp, m, n, k, style_a, style_b)
-        for c in (None, hard_values(rng, dp.accumulate, (m, n), rng.choice(STYLES))):
-            if c is not None and dp.accumulate == el.FP32 and rng.random() < 0.3:
-                c = c.astype(np.float16)
+    span, seed = 2 if dp.sparsity else 1, int(rng.integers(1 << 30))
+    m, n, k = *rng.integers(2, 7, 2), rng.integers(dp.k + 1, 3 * max(dp.k, 12))
+    inputs = [
+        bt.Scheme(fmt, dp.block * s, scale=dp.scale) if dp.scale else fmt
+        for fmt, s in zip(dp.inputs, (1, span), strict=True)
+    ]
+    k += -k % 4 * (span - 1)
+    lefts = bt.testing.hard_inputs(inputs, m, n, k, accumulate=dp.accumulate, seed=seed)
+    rights = bt.testing.hard_inputs(inputs, m, n, k * span, seed=seed)
+    for (_, a, _, c), (_, _, b, _) in zip(lefts, rights, strict=True):
+        if dp.sparsity:
+            layout = bt.sparsify(rng.standard_normal((m, 2 * k)), pattern=dp.sparsity, prune=True)
+            a = replace(layout, kept=a)
+        for addend in (None, c.astype(np.float16) if dp.accumulate == el.FP32 and rng.random() < 0.3 else c):
             fast, slow = (
-                bt.matmul(a, b, c, datapath=dp, backend=backend, **options) for backend in ("cpu", "reference")
+                bt.matmul(a, b, addend, datapath=dp, backend=name, **options) for name in ("cpu", "reference")
             )
             assert_same_bits(fast, slow)
 
@@ -57,6 +60,37 @@ def check_against_reference(dp, **options):
 @pytest.mark.parametrize("dp", built_in_datapaths())
 def test_built_in_datapaths(dp, target):
     check_against_reference(dp)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "pattern"),
+    [
+        ("fp16", "2:4"),
+        ("tf32", "1:2"),
+        ("e4m3", "2:4"),
+        ("mxfp8", "2:4"),
+        ("nvfp4", "4:8"),
+        ("mxfp4", "4:8"),
+        ("int8", "2:4"),
+    ],
+)
+def test_sparse_datapaths(inputs, pattern, target):
+    check_against_reference(replace(bt.datapath("b200", inputs), sparsity=pattern))
+
+
+@pytest.mark.parametrize("accumulate", ["fp32", "fp64"])
+@pytest.mark.parametrize(("a", "b"), [((8, 8), (8, 8)), ((4, 1), (5, 1)), ((6, 3), (4, 3))])
+def test_log_datapaths(a, b, accumulate, target):
+    dp = bt.Datapath((bt.LogFormat(*a), bt.LogFormat(*b, bias=-3)), accumulate)
+    check_against_reference(dp)
+    check_against_reference(replace(dp, sparsity="2:4"))
+
+
+@pytest.mark.parametrize(
+    "inputs", [("int3", "uint5"), ("int16", "uint16"), (bt.FloatFormat(4, 2, subnormals=False), "e3m3")]
+)
+def test_formats_of_your_own(inputs):
+    check_against_reference(bt.Datapath(inputs))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -74,6 +108,7 @@ def test_random_datapaths(seed):
         rounding=str(rng.choice([*el.ROUNDINGS[:-1], "toward_zero", "toward_zero"])),
         scale="e8m0" if rng.random() < 0.2 else None,
         c_last=bool(rng.random() < 0.15),
+        sparsity=str(rng.choice(["2:4", "4:8", "1:2"])) if rng.random() < 0.25 else None,
     )
     check_against_reference(dp, promote_every=2 * dp.k if rng.random() < 0.2 else None)
 
@@ -160,7 +195,10 @@ def test_working_memory_is_bounded_by_the_slabs():
 def test_kernels_build_for_arm(inputs):
     arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon",)), bt.datapath("b200", inputs)
     layout = matmul._KINDS[dp.kind].layouts(dp)[0]
-    for writer, records in ((matmul._tiles, (dp, False, False)), (panels.pack, (layout, 8, True, dp.scale, dp.block))):
+    for writer, records in (
+        (matmul._tiles, (dp, False, False)),
+        (panels.pack, (layout, 8, True, False, dp.scale, dp.block)),
+    ):
         machine_code = jit.build(writer, records, arm).partition(b"\n")[2]
         assert machine_code[18:20] == (183).to_bytes(2, "little")  # ELF's number for AArch64
 

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits
 
 import bittrue as bt
 from bittrue.hardware.gpus import get_gpu
+from bittrue.testing import assert_same_bits
 
 F, E4M3 = np.float32, ml_dtypes.float8_e4m3fn
 RNG = np.random.default_rng(0)

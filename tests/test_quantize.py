@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
@@ -9,6 +8,7 @@ from torchao.quantization import quant_primitives as ao
 
 import bittrue as bt
 from bittrue.formats.schemes import SCHEMES
+from bittrue.testing import assert_same_bits
 
 F = np.float32
 MX = {
@@ -134,8 +134,8 @@ def test_zero_tiny_and_huge_blocks_stay_finite(name):
             x = F([0] * 128 + [size] * 128)
             q = bt.quantize(x, name, scale_rule=rule)
             back = q.dequantize()
-            assert not q.codes[:128].any()
-            assert not back[:128].any()
+            assert abs(back[:128]).max() <= 1e-37 * (name == "kmeans4")  # a fitted codebook need not hold zero
+            assert name in ("nf4", "kmeans4") or not q.codes[:128].any()
             assert abs(back[128] - x[128]) <= max(0.34 * size, 1e-36)
 
 
@@ -156,7 +156,7 @@ def test_any_axis_any_strides_and_a_short_last_block(name):
     padded = bt.quantize(np.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, 106))), name)
     assert_same_bits(q.dequantize(), padded.dequantize()[..., :150].swapaxes(1, 2))
     assert_same_bits(q.T.dequantize(), q.dequantize().swapaxes(1, 2))
-    again = bt.Quantized.from_codes(name, q.codes, q.scales, q.global_scale, axis=1)
+    again = bt.Quantized.from_codes(q.scheme, q.codes, q.scales, q.global_scale, axis=1)
     assert_same_bits(again.dequantize(), q.dequantize())
     assert np.linalg.norm(q.dequantize() - x) < 0.16 * np.linalg.norm(x)
     for shape in ((0, 5), (5, 0)):

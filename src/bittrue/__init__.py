@@ -3,54 +3,53 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.errors import BittrueError as BittrueError
+from bittrue.errors import BittrueWarning as BittrueWarning
 
 if TYPE_CHECKING:
-    from bittrue.formats.elements import FloatFormat, IntFormat
-    from bittrue.formats.schemes import Scheme
-    from bittrue.gemm.matmul import matmul
-    from bittrue.gemm.scaled_mm import scaled_mm
-    from bittrue.hardware.datapath import Datapath
-    from bittrue.hardware.lookup import datapath
-    from bittrue.nn.emulate import emulate
-    from bittrue.quant.casts import cast, decode, encode
-    from bittrue.quant.quantize import quantize
-    from bittrue.quant.quantized import Quantized
-
-__all__ = [
-    "BittrueError",
-    "BittrueWarning",
-    "Datapath",
-    "FloatFormat",
-    "IntFormat",
-    "Quantized",
-    "Scheme",
-    "cast",
-    "datapath",
-    "decode",
-    "emulate",
-    "encode",
-    "matmul",
-    "quantize",
-    "scaled_mm",
-]
+    from bittrue import testing as testing
+    from bittrue import wmma as wmma
+    from bittrue.analysis.probe import probe as probe
+    from bittrue.formats.elements import FloatFormat as FloatFormat
+    from bittrue.formats.elements import IntFormat as IntFormat
+    from bittrue.formats.schemes import Scheme as Scheme
+    from bittrue.formats.tables import Codebook as Codebook
+    from bittrue.formats.tables import LogFormat as LogFormat
+    from bittrue.gemm.matmul import matmul as matmul
+    from bittrue.gemm.scaled_mm import scaled_mm as scaled_mm
+    from bittrue.hardware.datapath import Datapath as Datapath
+    from bittrue.hardware.devices import datapath as datapath
+    from bittrue.nn.emulate import emulate as emulate
+    from bittrue.quant.casts import cast as cast
+    from bittrue.quant.casts import decode as decode
+    from bittrue.quant.casts import encode as encode
+    from bittrue.quant.quantize import quantize as quantize
+    from bittrue.quant.quantized import Quantized as Quantized
+    from bittrue.quant.sparse import Sparse as Sparse
+    from bittrue.quant.sparse import sparsify as sparsify
 
 # Loaded on first use, so that importing bittrue imports neither NumPy, LLVM nor torch.
+_MODULES = ("testing", "wmma")
 _HOMES = {
+    "analysis.probe": ("probe",),
     "formats.elements": ("FloatFormat", "IntFormat"),
     "formats.schemes": ("Scheme",),
+    "formats.tables": ("Codebook", "LogFormat"),
     "gemm.matmul": ("matmul",),
     "gemm.scaled_mm": ("scaled_mm",),
     "hardware.datapath": ("Datapath",),
-    "hardware.lookup": ("datapath",),
+    "hardware.devices": ("datapath",),
     "nn.emulate": ("emulate",),
     "quant.casts": ("cast", "decode", "encode"),
     "quant.quantize": ("quantize",),
     "quant.quantized": ("Quantized",),
+    "quant.sparse": ("Sparse", "sparsify"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"bittrue.{name}")
     for module, offered in _HOMES.items():
         if name in offered:
             globals()[name] = getattr(import_module(f"bittrue.{module}"), name)
@@ -59,4 +58,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return ["BittrueError", "BittrueWarning", *_MODULES, *(name for offered in _HOMES.values() for name in offered)]

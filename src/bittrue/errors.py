@@ -15,3 +15,9 @@ def check_count(name: str, value: object, least: int = 1, most: int | None = Non
     if whole is None or whole < least or (most is not None and whole > most):
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise BittrueError(f"{name}={value!r} is not allowed; give a whole number {span}.")
+
+
+def check_flags(record: object, *fields: str) -> None:
+    for name in fields:
+        if not isinstance(value := getattr(record, name), bool):
+            raise BittrueError(f"{name}={value!r} is not allowed; give true or false.")

@@ -6,8 +6,10 @@ import warnings
 import typer
 
 from bittrue.cli.compare import compare
+from bittrue.cli.explain import explain
 from bittrue.cli.formats import formats
 from bittrue.cli.gpus import gpus
+from bittrue.cli.probe import probe
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.report.output import say
 
@@ -18,8 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, gpus, formats):
-    app.command()(command)
+for command in (compare, explain, probe, gpus, formats):
+    # To explain, -0.5 is a number and not an option.
+    app.command(context_settings={"ignore_unknown_options": command is explain})(command)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import typer
 
 from bittrue.cli.options import Json, listed
 from bittrue.errors import check_count
-from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.comparison import print_comparison
 from bittrue.report.output import print_json, progress_bar
@@ -15,7 +15,7 @@ from bittrue.report.output import print_json, progress_bar
 
 def compare(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M",
-    gpu: Annotated[list[str], typer.Option(help="GPUs, with commas between; ideal is the host's float32.")] = ["b200"],
+    gpu: Annotated[list[str], typer.Option(help="Names, ideal or .toml files, with commas between.")] = ["b200"],
     recipes: Annotated[list[str], typer.Option("--recipes", "--recipe", help="Names or .toml files, likewise.")] = [
         "bf16,fp8,mxfp8,mxfp4,nvfp4"
     ],
@@ -33,7 +33,7 @@ def compare(
     chosen = [get_recipe(name) for name in listed("--recipes", recipes)]
     chips = listed("--gpu", gpu)
     for name in chips:
-        _ = is_ideal(name) or get_gpu(name)
+        get_device(name)
     wide = None if dtype is None else wide_format(dtype)
     for option, value in (("--tokens", tokens), ("--window", window)):
         if value is not None:

@@ -1,10 +1,13 @@
 """Element formats: what one stored number means."""
 
 import math
+import re
 from dataclasses import KW_ONLY, dataclass, field
 
 from bittrue import names
-from bittrue.errors import BittrueError, check_count
+from bittrue.errors import BittrueError, check_count, check_flags
+from bittrue.formats import tables
+from bittrue.formats.tables import Codebook, LogFormat
 
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 SPECIALS = ("ieee", "fn", "fnuz", "none")
@@ -24,6 +27,7 @@ class FloatFormat:
     bias: int | None = None  # None: 2^(exponent_bits - 1) - 1
     specials: str = "ieee"
     signed: bool = True
+    subnormals: bool = True  # False: every code with exponent field 0 is a zero
     zero: bool = True  # False: exponent field 0 is an ordinary binade, as in E8M0
     padding_bits: int = 0  # stored above the others, and ignored
     name: str = field(default="", compare=False)
@@ -32,6 +36,7 @@ class FloatFormat:
         check_count("exponent_bits", self.exponent_bits, 1, 11)
         check_count("mantissa_bits", self.mantissa_bits, 0, 52)
         check_count("padding_bits", self.padding_bits, 0, 7)
+        check_flags(self, "signed", "subnormals", "zero")
         object.__setattr__(self, "specials", names.choose("kind of specials", self.specials, SPECIALS))
         if self.bias is None:
             object.__setattr__(self, "bias", 2 ** (self.exponent_bits - 1) - 1)
@@ -44,7 +49,9 @@ class FloatFormat:
             raise BittrueError(f"{self} has no -0 to use as NaN; use specials='fn'.")
         if self.max_code >> self.mantissa_bits == 0:
             raise BittrueError(f"{self} has no normal number; add a bit, or use specials='none'.")
-        binary64 = (self.bits, self.mantissa_bits, self.emin, self.emax, self.signed) == (64, 52, -1022, 1023, True)
+        if not (self.zero or self.subnormals):
+            raise BittrueError(f"{self} has no subnormal codes to remove, since zero=False; leave subnormals out.")
+        binary64 = (self.bits, self.emax, self.signed, self.smallest) == (64, 1023, True, math.ulp(0))
         if not (binary64 or (self.fits_float32 and self.bits <= 32)):
             raise BittrueError(f"{self} holds values that float32 cannot; use fewer bits or another bias.")
 
@@ -91,7 +98,7 @@ class FloatFormat:
     @property
     def smallest(self) -> float:
         """The least positive value."""
-        return math.ldexp(1, self.emin - self.mantissa_bits * self.zero)
+        return math.ldexp(1, self.emin - self.mantissa_bits * (self.zero and self.subnormals))
 
     @property
     def fits_float32(self) -> bool:
@@ -109,6 +116,7 @@ class IntFormat:
     name: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
+        check_flags(self, "signed")
         check_count("bits", self.bits, 1 + self.signed, 32)
         check_count("fraction_bits", self.fraction_bits, 0, 64)
         if not self.name:
@@ -147,7 +155,7 @@ class IntFormat:
         return self.bits <= 24
 
 
-Format = FloatFormat | IntFormat
+Format = FloatFormat | IntFormat | LogFormat | Codebook
 
 FP64 = FloatFormat(11, 52, name="fp64")
 FP32 = FloatFormat(8, 23, name="fp32")
@@ -171,7 +179,7 @@ UINT8, UINT4 = IntFormat(8, signed=False), IntFormat(4, signed=False)
 
 _FLOATS = (FP64, FP32, TF32, BF16, FP16, E5M2, E4M3, E4M3_IEEE, E4M3FNUZ, E5M2FNUZ, E3M4, E3M2, E2M3, E2M1, E8M0, UE4M3)
 _INTEGERS = [IntFormat(bits, signed=signed) for signed in (True, False) for bits in range(1 + signed, 33)]
-_LISTED: tuple[Format, ...] = (*_FLOATS, MXINT8, INT32, INT8, INT4, UINT8, UINT4)
+_LISTED: tuple[Format, ...] = (*_FLOATS, MXINT8, INT32, INT8, INT4, UINT8, UINT4, tables.LNS8, tables.LNS4, tables.NF4)
 FORMATS = {fmt.name: fmt for fmt in _LISTED}
 
 # The dtype names that NumPy, ml_dtypes and torch share.
@@ -196,10 +204,21 @@ _NAMED: dict[str, Format] = FORMATS | DTYPES | {"e4m3fn": E4M3, "ue8m0": E8M0} |
 
 
 def find_format(fmt: object) -> Format | None:
-    return fmt if isinstance(fmt, Format) else names.find(fmt, _NAMED)
+    if isinstance(fmt, Format):
+        return fmt
+    if (found := names.find(fmt, _NAMED)) or not isinstance(fmt, str):
+        return found
+    if match := re.fullmatch(r"e(\d\d?)m(\d\d?)", names.fold(fmt)):
+        e, m = map(int, match.groups())  # Below 8 bits every code is a number, as in FP6 and FP4.
+        return FloatFormat(e, m, specials="ieee" if e + m >= 7 and e > 1 and m else "none")
+    if match := re.fullmatch(r"lns(\d\d?)g(\d{1,5})", names.fold(fmt)):
+        return LogFormat(int(match[1]), int(match[2]))
+    if match := re.fullmatch(r"kmeans([1-8])", names.fold(fmt)):
+        return tables.kmeans(int(match[1]))
+    return None
 
 
 def get_format(fmt: Format | str) -> Format:
     if (found := find_format(fmt)) is None:
-        raise names.unknown("format", fmt, FORMATS, ", or intN or uintN up to 32 bits")
+        raise names.unknown("format", fmt, FORMATS, ", or one like e3m3, int5, uint12, lns6g4 or kmeans4")
     return found

@@ -4,72 +4,100 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from bittrue import names
-from bittrue.errors import BittrueError, check_count
+from bittrue.errors import BittrueError, check_count, check_flags
 from bittrue.formats import elements as el
-from bittrue.formats.elements import Format, IntFormat
+from bittrue.formats import tables
+from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.tables import Codebook, TableFormat
 
-# The rules for each kind of scale, the default first. docs/formats.md has their formulas.
-POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
-TWO_LEVEL_RULES = ("torchao", "modelopt", "te", "compressed_tensors")
-INTEGER_RULES = ("full", "max")
+# docs/formats.md has the formula of each rule.
+_POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
+_GLOBAL_RULES = ("torchao", "modelopt", "te", "compressed_tensors")
+CLIPS = ("max", "octav", "mse", "four_over_six", "four_over_six_squared")
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """value = element * scale of its block (* global scale, where there is one)."""
+    """value = element * scale of its block (* global scale, where there is one).
+
+    `scale` may be a scheme itself. The scales are then quantised in their turn, which gives any number of levels.
+    """
 
     element: Format
     block: int | str  # elements along the axis that share a scale, or "row" or "tensor"
     _: KW_ONLY
     rows: int = 1  # neighbouring rows that share it too
-    scale: Format = el.FP32
-    global_scale: bool = False  # a float32 multiplier for the whole tensor
+    scale: "Format | Scheme" = el.FP32
+    global_scale: bool = False  # a float32 multiplier for the whole tensor, as in NVFP4
     scale_rule: str | None = None
+    clip: str = "max"
     name: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "element", el.get_format(self.element))
-        object.__setattr__(self, "scale", el.get_format(self.scale))
+        if not isinstance(self.scale, Scheme):
+            object.__setattr__(self, "scale", el.get_format(self.scale))
         if isinstance(self.block, str):
             object.__setattr__(self, "block", names.choose("block", self.block, ("row", "tensor")))
         else:
             check_count("block", self.block, 1, 1 << 30)
         check_count("rows", self.rows, 1, 1 << 30)
+        check_flags(self, "global_scale")
         if not self.name:
             object.__setattr__(self, "name", f"{self.element}/{self.block}")
-        if not (self.element.fits_float32 and self.scale.fits_float32):
+        if not (self.element.fits_float32 and element_of(self.scale).fits_float32):
             raise BittrueError(f"{self} is too wide; float32 must hold its elements and its scales.")
-        if self.scale.nan_code is None:
-            raise BittrueError(f"The scale format {self.scale} has no NaN to mark a bad block; use one that has.")
-        if self.global_scale and (self.block == "tensor" or self.power_of_two):
-            raise BittrueError(f"A global scale adds nothing to {self}; set global_scale=False.")
+        nested = isinstance(self.scale, Scheme)
+        if not isinstance(self.scale, Scheme) and self.scale.nan_code is None:
+            raise BittrueError(
+                f"The scale format {self.scale} has no NaN to mark a bad block. Give it a scale of its own: "
+                f"scale=Scheme('{self.scale}', 'row')."
+            )
+        if (nested or self.global_scale) and self.block == "tensor":
+            raise BittrueError(f"{self} has one scale only, so a second level adds nothing; give it smaller blocks.")
+        if self.global_scale and (nested or self.power_of_two or element_of(self.scale).max > 65536):
+            raise BittrueError(f"The scales of {self} have range enough; set global_scale=False.")
         rule = self.rules[0] if self.scale_rule is None else self.scale_rule
         object.__setattr__(self, "scale_rule", names.choose(f"{self} scale rule", rule, self.rules))
+        object.__setattr__(self, "clip", names.choose("clip", self.clip, CLIPS))
+        if self.clip.startswith("four") and (self.element, self.scale, self.global_scale) != (el.E2M1, el.UE4M3, True):
+            raise BittrueError(f"Four over Six is a rule for nvfp4, not {self}; use clip='mse'.")
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def power_of_two(self) -> bool:
-        return not isinstance(self.scale, IntFormat) and self.scale.mantissa_bits == 0
+        return isinstance(self.scale, FloatFormat) and self.scale.mantissa_bits == 0 and self.scale.bits <= 8
 
     @property
     def rules(self) -> tuple[str, ...]:
-        if self.power_of_two:
-            return POWER_OF_TWO_RULES
+        """The scale rules that suit it, the default first."""
+        if self.power_of_two:  # A table's largest value may be a power of two, where floor would clip half a binade.
+            return _POWER_OF_TWO_RULES[:: -1 if isinstance(self.element, TableFormat) else 1]
         if self.global_scale:
-            return TWO_LEVEL_RULES
-        return INTEGER_RULES if isinstance(self.element, IntFormat) and self.element.signed else ("max",)
+            return _GLOBAL_RULES
+        full = ("full",) if isinstance(self.element, IntFormat) and self.element.signed else ()
+        return (*full, "max", *(["unrounded"] if isinstance(self.scale, Scheme) else []))
 
     @property
     def uses_tensor_amax(self) -> bool:
-        return self.global_scale or self.block == "tensor"
+        return self.global_scale or (self.block == "tensor" and self.clip == "max")
+
+    @property
+    def bits_per_element(self) -> float:
+        """Scales included, except those of a whole row or tensor, whose share depends on the shape."""
+        scale = self.scale.bits_per_element if isinstance(self.scale, Scheme) else self.scale.bits
+        return self.element.bits + (scale / (self.block * self.rows) if isinstance(self.block, int) else 0)
 
     def varied(self, **changes: Any) -> "Scheme":
-        """A copy with the changes that are not None."""
+        """A copy with the changes that are not None. A scale rule that no longer suits gives way to the default."""
         changes = {key: value for key, value in changes.items() if value not in (None, getattr(self, key))}
-        name = f"{self}/{changes['block']}" if "block" in changes else self.name
-        return replace(self, name=name, **changes) if changes else self
+        if "scale_rule" not in changes and changes.keys() & {"element", "scale", "global_scale"}:
+            rules = replace(self, scale_rule=None, **changes).rules
+            changes["scale_rule"] = self.scale_rule if self.scale_rule in rules else None
+        name = "" if "element" in changes else f"{self}/{changes['block']}" if "block" in changes else self.name
+        return replace(self, **{"name": name, **changes}) if changes else self
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the scales of a tensor whose blocks run along its last axis."""
@@ -77,6 +105,13 @@ class Scheme:
             return (1,) * len(shape)
         blocks = -(-shape[-1] // self.block) if isinstance(self.block, int) else 1
         return (*shape[:-2], *(-(-rows // self.rows) for rows in shape[-2:-1]), blocks)
+
+
+Encoding = Format | Scheme  # how an operand is stored
+
+
+def element_of(encoding: Encoding) -> Format:
+    return encoding.element if isinstance(encoding, Scheme) else encoding
 
 
 SCHEMES = {
@@ -96,29 +131,28 @@ SCHEMES = {
         Scheme(el.E2M1, 16, scale=el.UE4M3, global_scale=True, name="nvfp4"),
         Scheme(el.INT8, "row", name="int8"),
         Scheme(el.INT4, 128, name="int4"),
+        Scheme(el.INT4, 16, scale=Scheme(el.UINT4, "row"), scale_rule="unrounded", name="vsquant"),
+        Scheme(tables.NF4, 64, name="nf4"),
+        Scheme(tables.kmeans(4), "row", name="kmeans4"),
+        Scheme(tables.LNS8, "row", name="lns8"),
+        Scheme(tables.LNS4, 32, name="lns4"),
     )
 }
 _NAMED = SCHEMES | {"mxfp8_e4m3": SCHEMES["mxfp8"], "mxfp6": SCHEMES["mxfp6_e2m3"]}
 
-Encoding = Format | Scheme  # how an operand is stored
 
-
-def get_scheme(scheme: Scheme | str) -> Scheme:
-    if (found := scheme if isinstance(scheme, Scheme) else names.find(scheme, _NAMED)) is None:
-        raise names.unknown("scheme", scheme, SCHEMES)
-    return found
+def get_scheme(scheme: Encoding | str) -> Scheme:
+    """A bare format gets one float32 scale for the tensor."""
+    found = get_encoding(scheme, integers_scaled=True)
+    return found if isinstance(found, Scheme) else Scheme(found, "tensor")
 
 
 def get_encoding(name: Encoding | str, *, integers_scaled: bool = False) -> Encoding:
-    """A format or a scheme. "int8" and "int4" name one of each, and `integers_scaled` picks the scheme."""
+    """A name that both have means the scheme, except that "int8" and "int4" do so only if `integers_scaled`."""
     scheme = name if isinstance(name, Scheme) else names.find(name, _NAMED)
     fmt = el.find_format(name)
-    if scheme and (fmt is None or integers_scaled or scheme.power_of_two):
+    if scheme and (integers_scaled or fmt not in (el.INT8, el.INT4)):
         return scheme
     if fmt is None:
         raise names.unknown("format or scheme", name, el.FORMATS | SCHEMES)
-    return fmt
-
-
-def element_of(encoding: Encoding) -> Format:
-    return encoding.element if isinstance(encoding, Scheme) else encoding
+    return Scheme(fmt, "row", name=fmt.name) if isinstance(fmt, Codebook) and fmt.fit else fmt

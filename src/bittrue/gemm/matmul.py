@@ -11,25 +11,25 @@ from bittrue import names
 from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
-from bittrue.formats.schemes import Encoding, Scheme, element_of
+from bittrue.formats.schemes import Encoding, element_of
 from bittrue.gemm import epilogue, operands
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.gemm.order import Order, accumulate
-from bittrue.hardware import lookup
+from bittrue.hardware import devices, lookup
 from bittrue.hardware.datapath import Datapath
-from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.hardware.devices import get_device
 from bittrue.hardware.lookup import Inputs, Pair
 from bittrue.quant.arrays import Array, Device, format_of, is_tensor, restore, to_numpy
 from bittrue.quant.casts import codes_of, floats, values_of
-from bittrue.quant.quantized import Quantized
+from bittrue.quant.quantized import AlongAxis
 
 
 def matmul(
-    a: Array | Quantized,
-    b: Array | Quantized,
+    a: Array,
+    b: Array,
     c: Array | None = None,
     *,
-    gpu: str | None = None,
+    gpu: devices.Device | None = None,
     datapath: Datapath | None = None,
     inputs: Inputs | None = None,
     input_rounding: str | None = None,
@@ -51,19 +51,28 @@ def matmul(
     pair = None if inputs is None else _with_own_schemes(lookup.get_pair(inputs), left, right)
     device = device_among(a, b, c)
 
-    if is_ideal(gpu):
+    sparsity = operands.sparsity_of(left, right)
+    chip = None if gpu is None else get_device(gpu)
+
+    if datapath is None and chip is None:
         wide = accumulate is None or el.get_format(accumulate) == el.FP32
         if instruction or promote_every or split_k > 1 or not wide:
             raise BittrueError("gpu='ideal' is the host's float32 matmul, with no instruction or order; name a GPU.")
-        return restore(ideal(left, right, addend, pair, input_rounding).reshape(shape), device)
-    if gpu is None:
-        dp, pair = _own_datapath(datapath, pair, left, right, accumulate, instruction)
+        held = operands.sparse_inputs(pair, left, right)[1] if pair and sparsity else pair
+        return restore(ideal(left, right, addend, held, input_rounding).reshape(shape), device)
+    if chip is None:
+        own = _checked_datapath(datapath, accumulate, instruction)
+        pair = pair or _with_own_schemes(own.inputs, left, right)
+    pair = pair or operands.default_inputs(left, right)
+    named, held = operands.sparse_inputs(pair, left, right) if sparsity else (pair, pair)
+    if chip is None:
+        dp = _fitted(own, named, sparsity)
     else:
-        pair = pair or operands.default_inputs(left, right)
-        dp = lookup.select(get_gpu(gpu), pair, accumulate, instruction)
-        lookup.warn_if_assumed(gpu, dp)
-    sides = operands.prepare(left, pair[0], input_rounding, "a"), operands.prepare(right, pair[1], input_rounding, "b")
-    return restore(multiply(*sides, addend, dp, order).reshape(shape), device)
+        dp = lookup.select(chip, named, accumulate, instruction, sparsity)
+        lookup.warn_if_assumed(chip, dp)
+    x = operands.prepare(left, held[0], dp, input_rounding, "a")
+    y = operands.prepare(right, held[1], dp, input_rounding, "b")
+    return restore(multiply(x, y, addend, dp, order).reshape(shape), device)
 
 
 def multiply(a: Prepared, b: Prepared, c: NDArray[Any] | None, dp: Datapath, order: Order) -> NDArray[Any]:
@@ -100,8 +109,8 @@ def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding:
         return d if c is None else d + floats(c).astype(np.float32)
 
 
-def device_among(*arrays: Array | Quantized | None) -> Device:
-    devices = (x.device for x in arrays if isinstance(x, Quantized) or is_tensor(x))  # type: ignore[union-attr]
+def device_among(*arrays: Array) -> Device:
+    devices = (x.device for x in arrays if isinstance(x, AlongAxis) or is_tensor(x))
     return next((device for device in devices if device is not None), None)
 
 
@@ -142,23 +151,26 @@ def _with_own_schemes(pair: Pair, a: Side, b: Side) -> Pair:
     """Naming the element format of a quantised operand means that operand as it is."""
 
     def own(encoding: Encoding, side: Side) -> Encoding:
-        return side.scheme if isinstance(side, Quantized) and side.scheme.element == encoding else encoding
+        scheme = operands.scheme_of(side)
+        return scheme if scheme and scheme.element == encoding else encoding
 
     return own(pair[0], a), own(pair[1], b)
 
 
-def _own_datapath(
-    dp: object, pair: Pair | None, a: Side, b: Side, accumulate: Format | str | None, instruction: str | None
-) -> tuple[Datapath, Pair]:
+def _checked_datapath(dp: object, accumulate: Format | str | None, instruction: str | None) -> Datapath:
     if not isinstance(dp, Datapath):
         raise BittrueError(f"datapath={dp!r} is not a record; get one from bt.datapath, or pass a name as gpu.")
     if instruction is not None or (accumulate is not None and el.get_format(accumulate) != dp.accumulate):
         raise BittrueError("A datapath fixes its instruction and accumulator; change it with dataclasses.replace.")
-    pair = pair or _with_own_schemes(dp.inputs, a, b)
-    scale = (dp.scale, dp.block) if dp.scale else None
+    return dp
+
+
+def _fitted(dp: Datapath, pair: Pair, sparsity: str | None) -> Datapath:
+    """A user's datapath, for these operands."""
     for encoding in pair:
-        if lookup.block_scale(encoding) != scale:
-            takes = f"{dp.scale} scales for blocks of {dp.block}" if scale else "no block scales"
-            kind = "quantised" if isinstance(encoding, Scheme) else "plain"
-            raise BittrueError(f"The datapath takes {takes}, but an operand is {kind} {encoding}; make them agree.")
-    return replace(dp, inputs=(element_of(pair[0]), element_of(pair[1]))), pair
+        if dp.scale and not lookup.applies_scales(dp, encoding):
+            raise BittrueError(
+                f"The datapath takes {dp.scale} scales for blocks of {dp.block}, but an operand is {encoding}; "
+                "quantize it to match."
+            )
+    return replace(dp, inputs=(element_of(pair[0]), element_of(pair[1])), sparsity=sparsity)

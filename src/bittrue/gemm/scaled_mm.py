@@ -11,15 +11,18 @@ from bittrue import names
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
+from bittrue.formats.schemes import SCHEMES, Scheme, element_of
 from bittrue.gemm import epilogue, operands
 from bittrue.gemm.matmul import ideal, result_shape
-from bittrue.gemm.operands import Prepared
 from bittrue.gemm.order import Order, accumulate
 from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ASSUMED
-from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.devices import Device, get_device
+from bittrue.hardware.gpus import Gpu
+from bittrue.quant import layouts
 from bittrue.quant.arrays import Array, device_of, format_of, restore, to_numpy
-from bittrue.quant.casts import floats
+from bittrue.quant.casts import floats, own_codes
+from bittrue.quant.quantized import Quantized
 
 _OUTPUTS = (el.BF16, el.FP16, el.FP32, el.E4M3, el.E5M2)
 
@@ -30,7 +33,7 @@ def scaled_mm(
     scale_a: Array,
     scale_b: Array,
     *,
-    gpu: str,
+    gpu: Device,
     bias: Array | None = None,
     scale_result: Array | None = None,
     out: Format | str = "bf16",
@@ -39,60 +42,96 @@ def scaled_mm(
     combine: str = "serial",
     backend: str = "auto",
 ) -> Array:
-    """FP8 a [M, K] times b [K, N]. The scales are single numbers, or [M, 1] and [1, N]."""
-    out = el.get_format(out)
-    left, right = operands.side_of(to_numpy(a, "a"), "a"), operands.side_of(to_numpy(b, "b"), "b")
-    shape = result_shape(a, b, left, right)
-    pair = _checked_types(left, right, shape, out)
+    """a [M, K] times b [K, N], in FP8 or packed FP4. As in torch, the scales' dtype and shape say what they cover."""
+    sides = scaled_operand(a, scale_a, "a"), scaled_operand(b, scale_b, "b")
     order = Order(None, split_k, combine, backend=backend)
-    x = _scaled(operands.prepare(left, pair[0], None, "a"), scale_a, "scale_a", (shape[0], 1))
-    y = _scaled(operands.prepare(right, pair[1], None, "b"), scale_b, "scale_b", (1, shape[1]))
-    if is_ideal(gpu):
-        total = ideal(left, right, None, None, None)
+    y, _ = scaled_product(*sides, get_device(gpu), bias, scale_result, el.get_format(out), fast_accum, order)
+    return restore(y, device_of(a, b))
+
+
+def scaled_operand(
+    x: Array, scale: Array, what: str, global_scale: Array | None = None, swizzled: bool = True
+) -> Quantized:
+    """[rows, K]: a as it stands, or b transposed."""
+    pairs = layouts.fp4_pairs(x)
+    array, scales = to_numpy(x, what) if pairs is None else pairs, to_numpy(scale, f"scale_{what}")
+    fmt = format_of(array) if pairs is None else el.E2M1
+    if array.ndim != 2 or fmt not in (el.E4M3, el.E5M2, el.E2M1) or fmt is None:
+        raise BittrueError(
+            f"scaled_mm takes matrices of float8_e4m3fn, float8_e5m2 or packed FP4, but {what} is {array.dtype} of "
+            f"shape {array.shape}; cast it, or use bt.matmul."
+        )
+    array = array.T if what == "b" else array
+    codes = own_codes(array) if pairs is None else layouts.unpack_fp4(array)
+    (rows, k), scale_format = codes.shape, format_of(scales)
+    if scale_format in (el.E8M0, el.E4M3):
+        scheme = SCHEMES["nvfp4" if scale_format == el.E4M3 else "mxfp4"].varied(element=fmt)
+        blocks = scheme.scales_shape(codes.shape)[1]
+        plain = layouts.unswizzle_scales(scales, rows, blocks) if swizzled else scales
+        return Quantized.from_codes(scheme, codes, plain, global_scale)
+    if fmt == el.E2M1:
+        raise BittrueError(f"FP4 needs block scales; view scale_{what} as float8_e8m0fnu or float8_e4m3fn.")
+    scales = scales.T if what == "b" else scales
+    if scales.size == 1:
+        return Quantized.from_codes(Scheme(fmt, "tensor"), codes, scales.reshape(1, 1))
+    choices = Scheme(fmt, "row"), Scheme(fmt, 128), Scheme(fmt, 128, rows=128)
+    for scheme in choices:
+        if scales.shape == scheme.scales_shape(codes.shape) or (scales.shape, scheme.block) == ((rows,), "row"):
+            return Quantized.from_codes(scheme, codes, scales)
+    shapes = ", ".join(str(scheme.scales_shape((rows, k))[:: -1 if what == "b" else 1]) for scheme in choices)
+    raise BittrueError(f"scale_{what} has shape {np.shape(to_numpy(scale))}; give one number, or one of {shapes}.")
+
+
+def scaled_product(
+    a: Quantized,
+    b: Quantized,
+    gpu: Gpu | None,
+    bias: Array | None,
+    scale_result: Array | None,
+    out: Format,
+    fast_accum: bool,
+    order: Order,
+) -> tuple[NDArray[Any], Datapath | None]:
+    shape, pair = result_shape(a, b.T, a, b), (a.scheme, b.scheme)
+    _check_types(element_of(a.scheme), element_of(b.scheme), out)
+    if gpu is None:
+        y, dp = ideal(a, b, None, None, None), None
     else:
-        chip = get_gpu(gpu)
-        dp, library = lookup.select(chip, pair), chip.library
+        dp, blocked = lookup.select(gpu, pair), any(isinstance(scheme.block, int) for scheme in pair)
         lookup.warn_if_assumed(gpu, dp)
-        if library.evidence == ASSUMED:
-            chains = f"a new chain every {library.promote_every} k" if library.promote_every else "one chain"
-            message = f"The order of cuBLASLt's FP8 GEMM on {chip} is assumed ({chains}): nobody has measured it."
-            warnings.warn(message, BittrueWarning, stacklevel=2)
-        order = replace(order, library=library, promote_every=None if fast_accum else library.promote_every)
-        total = accumulate(x, y, None, 0, dp, order)
-    result = epilogue.apply_scales(total, x, y)
+        every = None if fast_accum or blocked else gpu.library.promote_every
+        if (blocked or gpu.library.evidence == ASSUMED) and dp.source != OWN:
+            chains = (
+                f"a new chain every {every} k"
+                if every
+                else "one chain"
+                if dp.scale or not blocked
+                else "a chain for each block"
+            )
+            message = f"The order of cuBLASLt's GEMM on {gpu} is assumed ({chains}): nobody has measured it."
+            warnings.warn(message, BittrueWarning, stacklevel=3)
+        left, right = operands.prepare(a, pair[0], dp, None, "a"), operands.prepare(b, pair[1], dp, None, "b")
+        total = accumulate(left, right, None, 0, dp, replace(order, library=gpu.library, promote_every=every))
+        y = epilogue.apply_scales(total, left, right)
     with np.errstate(all="ignore"):
         if bias is not None:
-            result += _float32(bias, "bias", (1, shape[1])).ravel()
+            y += _float32(bias, "bias", shape[1])
         if scale_result is not None and out.bits == 8:
-            result *= _float32(scale_result, "scale_result", ()).ravel()
-    return restore(epilogue.finish(result, out), device_of(a, b))
+            y *= _float32(scale_result, "scale_result", 1)
+    return epilogue.finish(y, out), dp
 
 
-def _checked_types(a: Any, b: Any, shape: tuple[int, ...], out: Format) -> tuple[Format, Format]:
-    if len(shape) != 2 or a.ndim != 2 or b.ndim != 2:
-        raise BittrueError("scaled_mm takes two matrices; use bt.matmul for vectors and batches.")
-    fmt_a, fmt_b = format_of(a), format_of(b)
-    if fmt_a not in (el.E4M3, el.E5M2) or fmt_b not in (el.E4M3, el.E5M2):
-        raise BittrueError(f"scaled_mm takes float8_e4m3fn or float8_e5m2, not {a.dtype} and {b.dtype}; cast first.")
+def _check_types(a: Format, b: Format, out: Format) -> None:
     if out not in _OUTPUTS:
         raise names.unknown("output format", out.name, (fmt.name for fmt in _OUTPUTS))
-    if fmt_a == fmt_b == el.E5M2:
+    if a == b == el.E5M2:
         raise BittrueError("cuBLASLt refuses e5m2 times e5m2; make one operand e4m3, or use bt.matmul.")
-    if fmt_a == fmt_b and out == el.E5M2:
+    if a == b == el.E4M3 and out == el.E5M2:
         raise BittrueError("cuBLASLt refuses an e5m2 output from two e4m3 operands; choose another out.")
-    assert fmt_a and fmt_b  # noqa: PT018
-    return fmt_a, fmt_b
 
 
-def _float32(given: Array, what: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+def _float32(given: Array, what: str, size: int) -> NDArray[np.float32]:
     values = floats(to_numpy(given, what)).astype(np.float32)
-    if values.size != 1 and values.shape not in (shape, (int(np.prod(shape)),)):
-        raise BittrueError(f"{what} has shape {values.shape}; give one number{f' or shape {shape}' if shape else ''}.")
-    return values
-
-
-def _scaled(side: Prepared, given: Array, what: str, shape: tuple[int, int]) -> Prepared:
-    scale = _float32(given, what, shape)
-    if scale.size == 1:
-        return replace(side, tensor_scale=scale.ravel()[0])
-    return replace(side, row_scales=scale.ravel())
+    if values.size not in (1, size):
+        raise BittrueError(f"{what} has shape {values.shape}; give {size} number{'s' * (size > 1)}.")
+    return values.ravel()

@@ -193,3 +193,19 @@ RTX_BLACKWELL = [
 def assumed_as(rows: list[Instruction], relative: str) -> list[Instruction]:
     """The instructions of an architecture that nobody has measured."""
     return [replace(row, known=(ASSUMED, f"nobody has measured it; taken to be as on {relative}")) for row in rows]
+
+
+def sparse_evidence(architecture: str, row: Instruction) -> Known | None:
+    """How the sparse form of an instruction is known, if it has one. It is the dense rule on the stored products."""
+    if row.family == "own":
+        return row.known
+    tensor_core = row.datapath.kind != "fma" and not row.datapath.c_last
+    if not tensor_core or row.family in ("wmma", "mfma") or architecture in ("volta", "turing"):
+        return None
+    if row.known[0] == ASSUMED or row.datapath.kind == "integer":
+        return row.known
+    if row.family == "tcgen05":
+        return PUBLISHED, "tcgen05.mma.sp, measured on B200 [5]"
+    if architecture == "ampere":
+        return PUBLISHED, "mma.sp, measured on an A10G [7]"
+    return ASSUMED, "nobody has measured its sparse instructions; taken to be the dense rule on the stored products"

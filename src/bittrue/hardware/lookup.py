@@ -1,30 +1,24 @@
 """Finding the datapath that a GPU uses for a pair of operands."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 from bittrue import names
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Encoding, Scheme, element_of, get_encoding
-from bittrue.hardware.datapath import ASSUMED, Datapath
-from bittrue.hardware.gpus import GPUS, Gpu, get_gpu
-from bittrue.hardware.instructions import Instruction
+from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.gpus import GPUS, Gpu
+from bittrue.hardware.instructions import Instruction, sparse_evidence
 
 Pair = tuple[Encoding, Encoding]
 Inputs = Encoding | str | tuple[Encoding | str, Encoding | str]
 
-
-def datapath(
-    gpu: str, inputs: Inputs, accumulate: Format | str | None = None, instruction: str | None = None
-) -> Datapath:
-    """How `gpu` multiplies `inputs` (a format or scheme, or a pair): by default, with its fastest instruction."""
-    found = select(get_gpu(gpu), get_pair(inputs), accumulate, instruction)
-    warn_if_assumed(gpu, found)
-    return found
+_MICROSCALED_ELEMENTS = (el.E4M3, el.E5M2, el.E3M2, el.E2M3, el.E2M1, el.MXINT8)
+_MICROSCALES = ((el.E8M0, 32), (el.E8M0, 16), (el.UE4M3, 16))
 
 
 def get_pair(inputs: Inputs) -> Pair:
@@ -34,61 +28,113 @@ def get_pair(inputs: Inputs) -> Pair:
     return get_encoding(pair[0]), get_encoding(pair[1])
 
 
+def assumption(gpu: object, found: Datapath) -> str | None:
+    return (
+        f"The arithmetic of {gpu} is assumed: {found.source}."
+        if found.evidence == ASSUMED and found.source != OWN
+        else None
+    )
+
+
 def warn_if_assumed(gpu: object, found: Datapath) -> None:
-    if found.evidence == ASSUMED:
-        warnings.warn(f"The arithmetic of {gpu} is assumed: {found.source}.", BittrueWarning, stacklevel=3)
+    if message := assumption(gpu, found):
+        warnings.warn(message, BittrueWarning, stacklevel=3)
 
 
-def block_scale(encoding: Encoding) -> tuple[Format, int] | None:
-    """The scale format and block size that an instruction must apply. Wider scales are applied after it."""
-    if isinstance(encoding, Scheme) and encoding.scale.bits <= 8 and isinstance(encoding.block, int):
-        return encoding.scale, encoding.block
-    return None
+def is_microscaled(encoding: Encoding) -> bool:
+    """MX and NVFP4 need an instruction that applies their scales. Any other scales can be applied after one."""
+    scaled = isinstance(encoding, Scheme) and (encoding.scale, encoding.block) in _MICROSCALES
+    return scaled and element_of(encoding) in _MICROSCALED_ELEMENTS
 
 
-def supports(gpu: Gpu, pair: Pair) -> bool:
-    return any(_offers(gpu, pair))
+def applies_scales(dp: Datapath, encoding: Encoding) -> bool:
+    return isinstance(encoding, Scheme) and (encoding.scale, encoding.block) == (dp.scale, dp.block)
 
 
-def _offers(gpu: Gpu, pair: Pair) -> Iterator[Instruction]:
+def usual_pattern(encoding: Encoding) -> str:
+    """The sparsity that the fastest instruction for an operand reads."""
+    element = element_of(encoding)
+    packed = element in (el.INT4, el.UINT4) or (element == el.E2M1 and is_microscaled(encoding))
+    return "4:8" if packed else "1:2" if element == el.TF32 else "2:4"
+
+
+def supports(gpu: Gpu, pair: Pair, sparsity: str | None = None) -> bool:
+    return any(_offers(gpu, pair, sparsity))
+
+
+def _offers(gpu: Gpu, pair: Pair, sparsity: str | None) -> Iterator[Instruction]:
     for row in gpu.instructions:
-        scale = (row.datapath.scale, row.datapath.block) if row.datapath.scale else None
-        if all(element_of(side) in row.types and block_scale(side) == scale for side in pair):
+        dp = row.datapath
+        scales = (applies_scales(dp, side) if dp.scale else not is_microscaled(side) for side in pair)
+        if not (all(element_of(side) in row.types for side in pair) and all(scales)):
+            continue
+        if sparsity is None:
             yield row
+        elif known := sparse_evidence(gpu.architecture, row):
+            reads = "4:8" if dp.kind == "grouped" else usual_pattern(element_of(pair[0]))
+            if sparsity == reads or (row.family == "own" and dp.kind != "grouped"):
+                yield replace(row, known=known)
 
 
-def select(gpu: Gpu, pair: Pair, accumulate: Format | str | None = None, instruction: str | None = None) -> Datapath:
+def variants(gpus: Iterable[Gpu], formats: tuple[Format, Format]) -> Iterator[tuple[Gpu, str, Datapath]]:
+    """Every dense datapath for these elements, with its GPU and instruction family."""
+    for gpu in gpus:
+        for row in gpu.instructions:
+            if all(fmt in row.types for fmt in formats):
+                yield from ((gpu, row.family, _variant(row, formats, k)) for k in row.shapes.values())
+
+
+def _variant(row: Instruction, formats: tuple[Format, Format], k: int) -> Datapath:
+    """An instruction whose k is less than the datapath's terms is one short step."""
+    return replace(row.datapath, inputs=formats, terms=min(row.datapath.terms, k // row.datapath.interleave))
+
+
+def select(
+    gpu: Gpu,
+    pair: Pair,
+    accumulate: Format | str | None = None,
+    instruction: str | None = None,
+    sparsity: str | None = None,
+) -> Datapath:
     wanted = None if accumulate is None else el.get_format(accumulate)
-    found = _select(gpu, pair, wanted, None if instruction is None else str(instruction))
+    found = _select(gpu, pair, wanted, None if instruction is None else str(instruction), sparsity)
     if found is None:
-        raise refusal(gpu, pair, wanted, instruction)
+        raise refusal(gpu, pair, sparsity, wanted, instruction)
     return found
 
 
-@cache
-def _select(gpu: Gpu, pair: Pair, accumulate: Format | None, instruction: str | None) -> Datapath | None:
-    words = [word for word in names.fold(instruction or "").split(".") if word not in ("sync", "aligned")]
+@lru_cache(maxsize=1024)
+def _select(
+    gpu: Gpu, pair: Pair, accumulate: Format | None, instruction: str | None, sparsity: str | None
+) -> Datapath | None:
+    words = [word for word in names.fold(instruction or "").split(".") if word not in ("sync", "aligned", "sp")]
     saturate = "satfinite" in words
     family, shape, *extra = *(word for word in words if word != "satfinite"), "", ""
-    for row in _offers(gpu, pair):
+    for row in _offers(gpu, pair, sparsity):
         path = row.datapath
         k = row.shapes.get(shape or next(iter(row.shapes)))
-        sums = path.accumulate == accumulate if accumulate else path.accumulate != el.FP16
+        sums = path.accumulate == accumulate if accumulate else path.accumulate != el.FP16 or row.family == "own"
         if k and sums and family in ("", row.family) and not any(extra) and (path.kind == "integer" or not saturate):
-            inputs = element_of(pair[0]), element_of(pair[1])
-            path = replace(path, inputs=inputs, terms=min(path.terms, k // path.interleave), saturate=saturate)
-            if saturate and row.family != "tcgen05":
+            path = _variant(row, (element_of(pair[0]), element_of(pair[1])), k)
+            path = replace(path, saturate=saturate or path.saturate, sparsity=sparsity)
+            if saturate and row.family not in ("tcgen05", "own"):
                 return path.known_by(ASSUMED, "satfinite is taken to clamp once an instruction, as tcgen05 does")
             return path.known_by(*row.known)
     return None
 
 
-def refusal(gpu: Gpu, pair: Pair, accumulate: Format | None = None, instruction: str | None = None) -> BittrueError:
-    what = str(pair[0]) if pair[0] == pair[1] else f"{pair[0]} times {pair[1]}"
-    offers = list(_offers(gpu, pair))
+def refusal(
+    gpu: Gpu, pair: Pair, sparsity: str | None, accumulate: Format | None = None, instruction: str | None = None
+) -> BittrueError:
+    what = f"{sparsity} sparse " * bool(sparsity) + " times ".join(dict.fromkeys(map(str, pair)))
+    offers = list(_offers(gpu, pair, sparsity))
     if not offers:
-        others = [name for name, other in GPUS.items() if supports(other, pair)]
-        remedy = f"These have: {', '.join(others)}" if others else "No GPU has: give inputs='bf16', or gpu='ideal'"
+        if others := [name for name, other in GPUS.items() if supports(other, pair, sparsity)]:
+            remedy = f"These have: {', '.join(others)}"
+        elif sparsity and sparsity != usual_pattern(pair[0]) and supports(gpu, pair, usual_pattern(pair[0])):
+            remedy = f"It reads the pattern {usual_pattern(pair[0])}"
+        else:
+            remedy = "No GPU has: give inputs='bf16', a datapath of your own, or gpu='ideal'"
         return BittrueError(f"{gpu} has no instruction for {what}. {remedy}.")
     choices: dict[str, list[str]] = {}
     for row in offers:

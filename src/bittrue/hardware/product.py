@@ -18,6 +18,7 @@ class Operand:
     k: int
     packed: bool = False
     block_scales: Array | None = None  # [matrices, rows, blocks], codes that the instruction applies
+    positions: Array | None = None  # [matrices, rows, k], for a sparse A: each stored element's place in its group
     chain_scales: Array | None = None  # [matrices, rows, chains], float32 factors applied on promotion
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.formats.elements import Format
-from bittrue.kernels import numbers
+from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.tables import Codebook, LogFormat
+from bittrue.kernels import numbers, tables
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.jit import Argument, kernel
 from bittrue.kernels.storage import RUN, load_codes, store_codes
+from bittrue.kernels.tables import Table
 from bittrue.kernels.values import F32, F64, I64, Value, integer
 
 _TASK = 1 << 15  # elements
@@ -41,10 +43,13 @@ def encode(
     packed: bool = False,
     factors: Factors | None = None,
 ) -> NDArray[Any]:
-    """The codes of a contiguous float32 or float64 matrix. A block whose factor is NaN gets zero codes."""
+    """The codes of a contiguous float32 or float64 matrix. A block whose factor is NaN gets the code of zero."""
     bits = storage_bits(fmt, packed)
     out = _codes(len(x), x.shape[1], bits)
-    _run(_encode, (x.itemsize, fmt, bits, rounding, overflow), x, out, x.shape[1], factors, seed=seed)
+    record, more = _record(fmt)
+    if isinstance(fmt, LogFormat | Codebook):
+        more["thresholds"] = tables.thresholds(fmt, rounding, x.dtype)
+    _run(_encode, (x.itemsize, record, bits, rounding, overflow), x, out, x.shape[1], factors, seed=seed, **more)
     return out
 
 
@@ -52,7 +57,8 @@ def decode(
     codes: NDArray[Any], fmt: Format, k: int, packed: bool = False, factors: Factors | None = None
 ) -> NDArray[Any]:
     out = np.empty((len(codes), k), np.float32 if fmt.fits_float32 else np.float64)
-    _run(_decode, (fmt, storage_bits(fmt, packed)), codes, out, k, factors)
+    record, more = _record(fmt)
+    _run(_decode, (record, storage_bits(fmt, packed)), codes, out, k, factors, **more)
     return out
 
 
@@ -70,6 +76,14 @@ def block_amax(x: NDArray[Any], block: int | None) -> NDArray[Any]:
         spans = _spans(rows, k, block or k)
         kernel(_amax, x.itemsize, block)(spans.pop("tasks"), source=x, out=out, blocks=out.shape[1], **spans)
     return out
+
+
+_Record = FloatFormat | IntFormat | Table
+
+
+def _record(fmt: Format) -> tuple[_Record, dict[str, Argument]]:
+    """What a kernel is specialised on, and the arguments that say the rest."""
+    return (Table.of(fmt), {"levels": tables.levels(fmt)}) if isinstance(fmt, LogFormat | Codebook) else (fmt, {})
 
 
 def _codes(rows: int, k: int, bits: int) -> NDArray[Any]:
@@ -139,7 +153,9 @@ def _factor(code: Code, run: _Run, block: int | None) -> Value:
     return lanes.load(0, RUN)
 
 
-def _encode(code: Code, itemsize: int, fmt: Format, bits: int, rounding: str, overflow: str, scaling: _Scaling) -> None:
+def _encode(
+    code: Code, itemsize: int, fmt: _Record, bits: int, rounding: str, overflow: str, scaling: _Scaling
+) -> None:
     element = F32 if itemsize == 4 else F64
     with _runs(code) as run:
         x = code.load_some(_row(code, "source", run).view(element) + run.start, run.count, RUN)
@@ -151,13 +167,17 @@ def _encode(code: Code, itemsize: int, fmt: Format, bits: int, rounding: str, ov
         if rounding == "stochastic":
             index = run.row * code.integer("k") + run.start + code.vector(list(range(RUN)), I64)
             noise = numbers.noise_at(index, code.integer("seed"))
-        codes = numbers.encode(x, fmt, rounding, overflow, noise)
+        if isinstance(fmt, Table):  # Zero need not be code 0, and the end of a packed row must be clear.
+            codes = tables.encode(code, x, fmt, noise).where(code.vector(list(range(RUN)), I64) >= run.count, 0)
+        else:
+            codes = numbers.encode(x, fmt, rounding, overflow, noise)
         store_codes(code, _row(code, "out", run), run.start, run.count, bits, codes)
 
 
-def _decode(code: Code, fmt: Format, bits: int, scaling: _Scaling) -> None:
+def _decode(code: Code, fmt: _Record, bits: int, scaling: _Scaling) -> None:
     with _runs(code) as run:
-        x = numbers.decode(load_codes(code, _row(code, "source", run), run.start, run.count, bits), fmt)
+        codes = load_codes(code, _row(code, "source", run), run.start, run.count, bits)
+        x = tables.decode(code, codes, fmt) if isinstance(fmt, Table) else numbers.decode(codes, fmt)
         if scaling:
             x *= _factor(code, run, scaling[0])
         code.store_some(_row(code, "out", run).view(x.element) + run.start, run.count, x)

@@ -62,7 +62,11 @@ class FusedLayout:
 
 def layouts(dp: Datapath) -> list[FusedLayout]:
     formats = [fmt for fmt in dp.inputs if isinstance(fmt, FloatFormat)]
-    return [FusedLayout(fmt, (dp.widen or fmt).emin, dp.terms % 2 == 0) for fmt in formats]
+    return [FusedLayout(fmt, (dp.widen or fmt).emin, _paired(dp)) for fmt in formats]
+
+
+def _paired(dp: Datapath) -> bool:
+    return dp.terms % 2 == 0 and not dp.sparsity
 
 
 def has_quick_path(dp: Datapath) -> bool:
@@ -94,7 +98,7 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
 class _Steps:
     def __init__(self, tile: Tile, acc: Memory) -> None:
         self.tile, self.code, self.dp, self.acc = tile, tile.code, tile.dp, acc
-        self.paired = self.dp.terms % 2 == 0
+        self.paired = _paired(self.dp)
         self.wild = self.code.variable(self.code.constant(0, BOOL))  # some c may be beyond the quick path's range
         self.c_emin = self.code.variable(self.code.constant(0, I32))
         # From this exponent up, 2^(F - E), 2^(E - F) and every bit of a product are normal float32 numbers.
@@ -104,7 +108,8 @@ class _Steps:
         if not has_quick_path(self.dp):
             self.general(k + offset)
             return
-        (least_a, greatest_a), (least_b, greatest_b) = self.range(self.tile.a, k), self.range(self.tile.b, k)
+        least_a, greatest_a = self.range(self.tile.a, k, 1)
+        least_b, greatest_b = self.range(self.tile.b, k, 2 if self.dp.sparsity else 1)
         exact = (least_a + least_b >= self.lowest) & (greatest_a + greatest_b <= _HIGHEST) & ~self.wild.value
         with self.code.either(exact) as (quick, general):
             with quick:
@@ -112,12 +117,13 @@ class _Steps:
             with general:
                 self.general(k + offset)
 
-    def range(self, panel: Panel, k: Value) -> tuple[Value, Value]:
+    def range(self, panel: Panel, k: Value, span: int) -> tuple[Value, Value]:
         """The least and greatest exponent in the patches that this instruction reads."""
         least, greatest = self.code.constant(-DEAD, I32), self.code.constant(DEAD, I32)
-        aligned = self.dp.k % RUN == 0 or RUN % self.dp.k == 0
-        for at in (*range(0, self.dp.k, RUN), *([] if aligned else [self.dp.k - 1])):
-            ranges = panel.plane("ranges") + (k + at) // RUN * RUN
+        length = self.dp.k * span  # A sparse group never straddles two patches.
+        aligned = length % RUN == 0 or RUN % length == 0
+        for at in (*range(0, length, RUN), *([] if aligned else [length - 1])):
+            ranges = panel.plane("ranges") + (k * span + at) // RUN * RUN
             least, greatest = least.min(ranges[0]).min(ranges[2]), greatest.max(ranges[1]).max(ranges[3])
         return least, greatest
 
@@ -133,11 +139,11 @@ class _Steps:
         unroll = math.gcd(self.dp.terms, _UNROLL * share)
         with code.loop(0, self.dp.terms, unroll) as term:
             first = self.position(k, term) // share * WIDTH
-            a, b = self.tile.a.plane("exponents") + (first + row), self.tile.b.plane("exponents") + (first + column)
+            a, b = self.tile.a.plane("exponents") + (first + row), self.tile.b.plane("exponents") + column
             for word in range(unroll // share):
                 at = word * self.dp.interleave * WIDTH
-                of_b = b.load(at, lanes).view(element)
                 for i, top in enumerate(tops):
+                    of_b = b.load(self.tile.partner(first + at, row, i), lanes).view(element)
                     top.value = top.value.max(a[at + i].spread(lanes).view(element) + of_b)
         if not self.paired:
             return [top.value for top in tops]
@@ -154,7 +160,8 @@ class _Steps:
             total = code.variable(cut(c, scale))
             with code.loop(0, dp.terms) as term:
                 at = self.position(k, term)
-                product = self.exact(self.tile.a, at, row, 0) * self.exact(self.tile.b, at, column, lanes)
+                partner = self.tile.partner(at * WIDTH, row) // WIDTH
+                product = self.exact(self.tile.a, at, row, 0) * self.exact(self.tile.b, partner, column, lanes)
                 total.value += cut(product, scale)
             acc[0] = d = convert(total.value * numbers.power_of_two(top - dp.align_bits, F64), dp)
             tame = d.eq(0) | (abs(d) >= 2.0**self.lowest) & (abs(d) < 2.0**_HIGHEST)
@@ -198,9 +205,9 @@ class _Steps:
         with code.loop(first, stop, unroll) as term:
             for later in range(unroll):
                 at = self.position(k, term, later) * WIDTH
-                a, b = self.tile.a.plane("values") + (at + row), self.tile.b.plane("values").load(at + column, lanes)
+                a, b = self.tile.a.plane("values") + (at + row), self.tile.b.plane("values") + column
                 for i, (total, scale) in enumerate(zip(sums, scales, strict=True)):
-                    total.value += (a[i] * b * scale).to(I32)
+                    total.value += (a[i] * b.load(self.tile.partner(at, row, i), lanes) * scale).to(I32)
         return [total.value for total in sums]
 
     def result(self, sums: list[Value], unit: Value) -> Value:

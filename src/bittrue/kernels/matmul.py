@@ -5,24 +5,25 @@ Threads and lanes spread over M and N only, since the order along K is part of t
 
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.hardware.datapath import Datapath
+from bittrue.formats.sparsity import GROUPS
+from bittrue.hardware.datapath import AMD, Datapath
 from bittrue.hardware.product import Operand, Product
-from bittrue.kernels import fused, grouped, panels, serial
+from bittrue.kernels import amd, fused, grouped, logarithmic, panels, serial
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.jit import kernel
-from bittrue.kernels.panels import WIDTH, Layout, Panel, bytes_per_k
+from bittrue.kernels.panels import WIDTH, Indexed, Layout, Panel, bytes_per_k
 from bittrue.kernels.storage import RUN
 from bittrue.kernels.tile import Tile
 from bittrue.kernels.values import F32, F64, I32, I64, Value
 
 # Each has `layouts(dp)`, for A and B, and `chain(tile, start, stop, c_emin, has_c)`, which runs that range of k.
-_KINDS: dict[str, Any] = {"fused": fused, "grouped": grouped, "fma": serial, "integer": serial}
+_KINDS: dict[str, Any] = {"fused": fused, "grouped": grouped, "fma": serial, "integer": serial, "log": logarithmic}
+_KINDS |= dict.fromkeys(AMD, amd)
 
 # Bytes of packed A, which passes once for each panel of B and should stay in the last-level cache, and of packed B.
 SLABS = (8 << 20, 32 << 20)
@@ -34,11 +35,9 @@ def multiply(product: Product) -> NDArray[Any]:
     out = np.empty(product.shape, product.dtype) if product.c is None else np.array(product.c, order="C")
     padded = -(-k // dp.k) * dp.k
     depth = -(-padded // RUN) * RUN
-    layout_a, layout_b = _KINDS[dp.kind].layouts(dp)
-    a, b = _Packer(product.a, layout_a, dp, depth, 0), _Packer(product.b, layout_b, dp, depth, 1)
+    a, b = _Packer(product.a, dp, depth, 0), _Packer(product.b, dp, depth, 1)
     scaled = product.a.chain_scales is not None
-    # Evidence aside, the record is the kernel's key.
-    run = kernel(_tiles, replace(dp), bool(product.promote_every), scaled)
+    run = kernel(_tiles, dp, bool(product.promote_every), scaled)
     together = min(a.matrices_in_slab(), b.matrices_in_slab())
     for first in range(0, count, together):
         a_index, b_index = product.a_index[first : first + together], product.b_index[first : first + together]
@@ -66,16 +65,28 @@ def multiply(product: Product) -> NDArray[Any]:
     return out
 
 
+def _sides(dp: Datapath) -> list[tuple[Layout, int]]:
+    """The layouts of A and B, and how much of its own k each has for one of A's."""
+    a, b = _KINDS[dp.kind].layouts(dp)
+    if dp.sparsity and dp.kind != "grouped":
+        a = Indexed(a, GROUPS[dp.sparsity])
+    return [(a, 1), (b, 2 if dp.sparsity else 1)]
+
+
 class _Packer:
     """Packs one operand a slab at a time, into memory that the calling thread keeps between products."""
 
-    def __init__(self, operand: Operand, layout: Layout, dp: Datapath, depth: int, side: int) -> None:
-        codes = operand.codes
+    def __init__(self, operand: Operand, dp: Datapath, depth: int, side: int) -> None:
+        codes, (layout, span) = operand.codes, _sides(dp)[side]
+        depth *= span
         k_major = codes.strides[2] == codes.itemsize or codes.shape[2] == 1
         if not k_major and (operand.packed or codes.strides[1] != codes.itemsize):
             codes, k_major = np.ascontiguousarray(codes), True
         bits = operand.fmt.bits if operand.packed else 8 * codes.itemsize
-        self.kernel = kernel(panels.pack, layout, bits, k_major, dp.scale, dp.block)
+        self.kernel = kernel(
+            panels.pack, layout, bits, k_major, operand.positions is not None, dp.scale, dp.block * span
+        )
+        self.positions = None if operand.positions is None else np.ascontiguousarray(operand.positions)
         self.operand, self.codes, self.depth, self.side = operand, codes, depth, side
         self.pitch = codes.strides[1 if k_major else 2]
         self.scales = None if operand.block_scales is None else np.ascontiguousarray(operand.block_scales)
@@ -104,6 +115,7 @@ class _Packer:
                 panels=count,
                 scales=scales,
                 blocks=0 if scales is None else scales.shape[2],
+                positions=self.positions,
                 out=self.packed,
                 depth=self.depth,
             )
@@ -136,8 +148,8 @@ def _tiles(code: Code, dp: Datapath, promote: bool, scaled: bool) -> None:
         matrix, i, j = task // (down * across), task % down, task // down % across
         at = {"a": matrix * down + i, "b": matrix * across + j}
         a, b = (
-            Panel(code.memory(side) + at[side] * depth * bytes_per_k(layout), depth, layout.planes)
-            for side, layout in zip("ab", kind.layouts(dp), strict=True)
+            Panel(code.memory(side) + at[side] * depth * (span * bytes_per_k(layout)), depth * span, layout.planes)
+            for side, (layout, span) in zip("ab", _sides(dp), strict=True)
         )
         tile = Tile(code, dp, a, b, (m - i * WIDTH).min(WIDTH), (n - j * WIDTH).min(WIDTH), acc)
         out = code.memory("out", total.element) + (matrix * code.integer("matrix_pitch") + (i * pitch + j) * WIDTH)

@@ -3,7 +3,7 @@
 import math
 
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
-from bittrue.kernels.values import F32, F64, I32, I64, Number, Type, Value
+from bittrue.kernels.values import F32, F64, I32, I64, Type, Value
 
 _LAYOUT = {F32: (I32, 23, 127), F64: (I64, 52, 1023)}  # integer twin, mantissa bits, bias
 
@@ -53,13 +53,13 @@ def noise_at(index: Value, seed: Value) -> Value:
     return (z.lshr(41).to(I32).to(F32) + 0.5) * 2.0**-23
 
 
-def encode(x: Value, fmt: Format, rounding: str, overflow: str, noise: Value | None) -> Value:
+def encode(x: Value, fmt: FloatFormat | IntFormat, rounding: str, overflow: str, noise: Value | None) -> Value:
     """32-bit codes. `overflow` is "saturate", "ieee" or "keep_infinity", which saturates finite values only."""
     if isinstance(fmt, IntFormat):
         x = x if fmt.fits_float32 else x.to(F64)
         whole = round_whole(x.where(x.ne(x), 0).max(fmt.min).min(fmt.max) * (1 / fmt.smallest), rounding, noise)
         return whole.to(_LAYOUT[x.element][0]).to(I32) & (1 << fmt.bits) - 1
-    if not (-100 < fmt.emin <= fmt.mantissa_bits < 23 and fmt.emax < 100):  # else float32 holds every step below
+    if not (-100 < fmt.emin <= fmt.mantissa_bits < 23 and fmt.emax < 100):  # else float32 holds every step
         x = x.to(F64)
     whole_type = _LAYOUT[x.element][0]
     negative, nan = x.bits < 0, x.ne(x)
@@ -70,7 +70,12 @@ def encode(x: Value, fmt: Format, rounding: str, overflow: str, noise: Value | N
         steps = steps.where(steps.eq(0) & size.ne(0), 2.0**-1000)
     if rounding in ("up", "down"):
         steps = steps.call("copysign", x)
-    code = (e - fmt.emin << fmt.mantissa_bits) + abs(round_whole(steps, rounding, noise)).to(whole_type)
+    whole = round_whole(steps, rounding, noise)
+    if not fmt.subnormals:  # below the least normal number, the only other choice is zero
+        one = 2.0**fmt.mantissa_bits
+        share = (steps / one).where((steps / one).eq(0), steps)
+        whole = whole.where(abs(steps) < one, round_whole(share, rounding, noise) * one)
+    code = (e - fmt.emin << fmt.mantissa_bits) + abs(whole).to(whole_type)
     if not fmt.zero:
         code = (code - (1 << fmt.mantissa_bits)).max(0)
 
@@ -99,6 +104,8 @@ def split(code: Value, fmt: FloatFormat) -> tuple[Value, Value]:
     magnitude = code & (1 << fmt.magnitude_bits) - 1
     field = magnitude.lshr(fmt.mantissa_bits).max(int(fmt.zero))
     digits = magnitude - (field - 1 << fmt.mantissa_bits)
+    if not fmt.subnormals:
+        digits = digits.where(magnitude < 1 << fmt.mantissa_bits, 0)
     significand = digits.to(F32) * 2.0**-fmt.mantissa_bits
     if fmt.specials == "fnuz":
         significand = significand.where((code & (2 << fmt.magnitude_bits) - 1).eq(1 << fmt.magnitude_bits), math.nan)
@@ -114,12 +121,13 @@ def split(code: Value, fmt: FloatFormat) -> tuple[Value, Value]:
 def decode(code: Value, fmt: Format) -> Value:
     """The value of each code, as float32 if that holds the format and otherwise as float64."""
     if isinstance(fmt, IntFormat):
-        spare: Number = 32 - fmt.bits
+        spare = 32 - fmt.bits
         whole = code << spare >> spare if fmt.signed else code
         return whole.to(float_type(fmt), unsigned=not fmt.signed and fmt.bits == 32) * fmt.smallest
+    assert isinstance(fmt, FloatFormat)
     if fmt.bits == 64:
         return code.view(F64)
-    if (fmt.exponent_bits, fmt.emin, fmt.specials, fmt.signed) == (8, -126, "ieee", True):
+    if (fmt.exponent_bits, fmt.emin, fmt.specials, fmt.signed, fmt.subnormals) == (8, -126, "ieee", True, True):
         return (code << 23 - fmt.mantissa_bits).view(F32)
     significand, e = split(code, fmt)
     return significand * power_of_two(e, F32) if fmt.emin >= -126 else scaled(significand, e)

@@ -38,6 +38,7 @@ class Patch:
     k: Value
     row: Value  # the first of them within the panel
     scale: tuple[Value, Value] | None  # significand and exponent of each row's block scale
+    positions: Memory  # [k][row], of a sparse operand
 
     def at(self, k: Value | int) -> Value:
         return self.codes.load(k * RUN, RUN)
@@ -53,15 +54,36 @@ class Layout(Hashable, Protocol):
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None: ...
 
 
+@dataclass(frozen=True)
+class Indexed:
+    """A layout for a sparse A. It adds where, in B's planes, each stored element's partner lies."""
+
+    dense: Layout
+    group: int
+
+    @property
+    def planes(self) -> dict[str, tuple[Type, int]]:
+        return self.dense.planes | {"partners": (I32, 4 * WIDTH)}
+
+    def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
+        self.dense.pack(code, panel, patch)
+        with code.loop(0, RUN) as k:
+            first = ((patch.k + k) // (self.group // 2) * self.group).to(I32)
+            partner = first + patch.positions.load(k * RUN, RUN)
+            panel.plane("partners")[(patch.k + k) * WIDTH + patch.row] = partner * WIDTH
+
+
 def bytes_per_k(layout: Layout) -> int:
     return sum(size for _, size in layout.planes.values())
 
 
-def pack(code: Code, layout: Layout, bits: int, k_major: bool, scale: FloatFormat | None, block: int) -> None:
+def pack(
+    code: Code, layout: Layout, bits: int, k_major: bool, sparse: bool, scale: FloatFormat | None, block: int
+) -> None:
     """The packing kernel. `k_major` says that the source is contiguous along k, and not along its rows."""
     rows, k, depth, first, panels = map(code.integer, ("rows", "k", "depth", "first", "panels"))
     pitch, element = code.integer("pitch"), I64 if bits == 64 else I32
-    tile = code.array(element, RUN * RUN)
+    tile, positions = code.array(element, RUN * RUN), code.array(I32, RUN * RUN)
     with code.tasks() as task:
         matrix = code.memory("index", I64)[task // panels]
         source = code.memory("source") + matrix * code.integer("matrix_pitch")
@@ -74,18 +96,24 @@ def pack(code: Code, layout: Layout, bits: int, k_major: bool, scale: FloatForma
                 tile[i * RUN] = load_codes(code, source + (line + i) * pitch, along, count, bits)
             if k_major:
                 _transpose(tile)
+            if sparse:
+                with code.loop(0, RUN) as i:
+                    line_of_positions = code.memory("positions") + (matrix * rows + row + i) * k
+                    count = (k - start).where(row + i >= rows, 0)
+                    positions[i * RUN] = load_codes(code, line_of_positions, start, count, 8)
+                _transpose(positions)
             split = numbers.split(_scales(code, matrix, row, start, block), scale) if scale else None
-            layout.pack(code, panel, Patch(tile, start, half, split))
+            layout.pack(code, panel, Patch(tile, start, half, split, positions))
 
 
 def _scales(code: Code, matrix: Value, row: Value, start: Value, block: int) -> Value:
     """Each row's scale code. Padding repeats the last, which changes nothing: its elements are zero."""
     rows, blocks = code.integer("rows"), code.integer("blocks")
     scales = code.memory("scales") + (matrix * rows * blocks + (start // block).min(blocks - 1))
-    found = code.array(I8, RUN)
+    found = code.constant(0, I8, RUN)
     for lane in range(RUN):
-        found[lane] = scales[(row + lane).min(rows - 1) * blocks]
-    return found.load(0, RUN).to(I32, unsigned=True)
+        found = found.inserted(lane, scales[(row + lane).min(rows - 1) * blocks])
+    return found.to(I32, unsigned=True)
 
 
 def _transpose(tile: Memory) -> None:

@@ -48,9 +48,9 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
         acc, zero = tile.at(row, column), code.constant(0, a.element, lanes)
         sums = [code.variable(zero if from_zero else acc.load(i * WIDTH, lanes)) for i in range(height)]
         with code.loop(first, (first + run).min(stop)) as k:
-            right = b.load(k * WIDTH + column, lanes)
+            at = k * WIDTH
             for i, total in enumerate(sums):
-                left = (a + (k * WIDTH + row))[i]
+                left, right = (a + (at + row))[i], (b + column).load(tile.partner(at, row, i), lanes)
                 total.value = left.call("fmuladd" if dp.kind == "integer" else "fma", right, total.value)
         for i, total in enumerate(sums):
             acc[i * WIDTH] = _add(total.value, acc.load(i * WIDTH, lanes), dp) if from_zero else total.value

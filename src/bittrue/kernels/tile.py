@@ -8,7 +8,7 @@ from bittrue.hardware.datapath import Datapath
 from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH, Panel
-from bittrue.kernels.values import F32, F64, Value
+from bittrue.kernels.values import F32, F64, I64, Value
 
 DEAD = -8192  # the exponent of a zero: no sum with it can set the alignment, and two of them fit 16 bits
 _LEAST = -600  # below the exponent of every product, and far inside float64's range
@@ -29,6 +29,10 @@ class Tile:
         """The row and column of each register-sized block."""
         with self.code.loop(0, self.columns, lanes) as column, self.code.loop(0, self.rows, height) as row:
             yield row, column
+
+    def partner(self, at: Value, row: Value, i: int = 0) -> Value:
+        """Where B's elements lie for those of A's row `row + i` at `at`, which is k * WIDTH."""
+        return (self.a.plane("partners") + (at + row))[i].to(I64, unsigned=True) if self.dp.sparsity else at
 
     def at(self, row: Value, column: Value) -> Memory:
         return self.acc + (row * WIDTH + column)

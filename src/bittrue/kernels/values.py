@@ -78,6 +78,9 @@ class Value:
     def __getitem__(self, lane: int) -> "Value":
         return self.new(self.builder.extract_element(self.ir, I32(lane)))
 
+    def inserted(self, lane: int, scalar: "Value") -> "Value":
+        return self.new(self.builder.insert_element(self.ir, scalar.ir, I32(lane)))
+
     def new(self, value: Any) -> "Value":
         return Value(self.builder, value)
 

@@ -13,7 +13,7 @@ from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Scheme, element_of
-from bittrue.hardware.gpus import get_gpu, is_ideal
+from bittrue.hardware.devices import get_device
 from bittrue.hardware.lookup import supports
 from bittrue.models import text
 from bittrue.models.loading import Source, free_memory
@@ -21,6 +21,7 @@ from bittrue.models.metrics import Tally
 from bittrue.nn.emulate import Emulation, calibrate
 from bittrue.nn.routes import route, usual_dtype
 from bittrue.recipes.recipe import Recipe, Rule
+from bittrue.textfiles import is_toml_path
 
 VERSION = 1  # of the result's layout
 TOKENS, WINDOW, CALIBRATION_TOKENS = 2048, 512, 4096
@@ -41,8 +42,9 @@ class Sample:
 
 class Candidate:
     def __init__(self, recipe: Recipe, gpu: str, dtype: Format | None) -> None:
-        chip = None if is_ideal(gpu) else get_gpu(gpu)
+        chip = get_device(gpu)
         self.recipe, self.gpu, self.tally = recipe, gpu, Tally()
+        self.gpu_name = Path(gpu).stem if is_toml_path(gpu) else gpu
         self.dtype = dtype or recipe.dtype or usual_dtype(chip)
         if not (dtype or chip is None or supports(chip, (self.dtype, self.dtype))):
             self.dtype = usual_dtype(chip)
@@ -88,7 +90,7 @@ def compare(source: Source, candidates: list[Candidate], sample: Sample, progres
             for candidate, emulation in zip(candidates, emulations, strict=True):
                 emulation.products.static_amax, narrow = amax, _AUTOCAST.get(candidate.dtype)
                 with emulation.active(), torch.autocast("cpu", narrow, enabled=narrow is not None):
-                    logits = model(**inputs(ids, f"{candidate.recipe.name} on {candidate.gpu}")).logits[0]
+                    logits = model(**inputs(ids, f"{candidate.recipe.name} on {candidate.gpu_name}")).logits[0]
                 candidate.tally.add(logits, expected, targets)
                 del logits
                 if emulation.run.unused_rules:
@@ -149,7 +151,7 @@ def _row(model: Any, candidate: Candidate, emulation: Emulation) -> dict[str, An
     layers = [weight for weight in run.weights.values() if weight.op == "linear"] or list(run.weights.values())
     return {
         "recipe": candidate.recipe.name,
-        "gpu": candidate.gpu,
+        "gpu": candidate.gpu_name,
         "dtype": candidate.dtype.name,
         "perplexity": tally.perplexity,
         "kl": tally.kl,
@@ -158,7 +160,7 @@ def _row(model: Any, candidate: Candidate, emulation: Emulation) -> dict[str, An
         "bits_per_weight": sum(w.elements * w.bits for w in layers) / max(1, sum(w.elements for w in layers)),
         "weight_bytes": _weight_bytes(model, candidate, emulation),
         "evidence": run.evidence,
-        "weight_only": bool(run.notes),
+        "weight_only": any(note.startswith("weight-only") for note in run.notes),
         "emulated": run.emulated,
         "escaped": run.escaped.total(),
         "notes": notes,

@@ -12,8 +12,9 @@ import torch
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.hardware.datapath import ASSUMED
-from bittrue.hardware.gpus import IDEAL, get_gpu, is_ideal
+from bittrue.hardware.devices import Device, get_device
+from bittrue.hardware.gpus import IDEAL
+from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.intercept import Interceptor
 from bittrue.nn.products import Products, Site
@@ -26,11 +27,11 @@ class Emulation:
     """A model, a recipe and a GPU. The quantised weights last from one `active` block to the next."""
 
     def __init__(
-        self, model: torch.nn.Module, recipe: Recipe, gpu: str, dtype: Format | None, fallback: bool = False
+        self, model: torch.nn.Module, recipe: Recipe, gpu: Device, dtype: Format | None, fallback: bool = False
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise BittrueError(f"emulate takes a torch.nn.Module, not {type(model).__name__}; wrap it in one.")
-        self.run, self.recipe, self.gpu = Run(), recipe, None if is_ideal(gpu) else get_gpu(gpu)
+        self.run, self.recipe, self.gpu = Run(), recipe, get_device(gpu)
         self.products = Products(Anatomy(model), recipe, self.gpu, dtype or recipe.dtype, fallback, self.run)
 
     @contextmanager
@@ -57,8 +58,7 @@ class Emulation:
         return sentences
 
     def caveats(self) -> list[str]:
-        assumed = dict.fromkeys(dp.source for dp in self.run.datapaths if dp.evidence == ASSUMED)
-        found = [f"The arithmetic of {self.gpu} is assumed: {source}." for source in assumed]
+        found = list(dict.fromkeys(filter(None, (assumption(self.gpu, dp) for dp in self.run.datapaths))))
         if self.run.escaped:
             places = [*list(self.run.escaped)[:3], *(["..."] if len(self.run.escaped) > 3 else [])]
             found.append(f"{self.run.escaped.total()} products escaped, and ran natively: {', '.join(places)}.")
@@ -85,7 +85,7 @@ def emulate(
     model: torch.nn.Module,
     recipe: str | Path = "bf16",
     *,
-    gpu: str,
+    gpu: Device,
     dtype: Format | str | None = None,
     calibration: Iterable[Any] | None = None,
     fallback: bool = False,

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from bittrue.errors import BittrueError
 from bittrue.nn.lowering import LOWERINGS, grouped_mm
 from bittrue.nn.products import Call, Products
-from bittrue.nn.scaled import scaled_mm
+from bittrue.nn.scaled import SCALED
 
 _COPIES = {
     getattr(Tensor, name) for name in ("__getitem__", "to", "type_as", "float", "half", "bfloat16", "contiguous")
@@ -93,7 +93,7 @@ class Interceptor:
         """The result of a torch function in LOWERINGS. Raises NotImplementedError for a form that it does not cover."""
         lowering, options = (
             LOWERINGS[func],
-            {key: value for key, value in kwargs.items() if key not in ("out", "out_dtype")},
+            {key: value for key, value in kwargs.items() if key != "out_dtype"},
         )
         tensors = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
         floats = [x for x in tensors if x.is_floating_point()]
@@ -114,7 +114,7 @@ class Interceptor:
             y = _ForwardOnly.apply([y], *floats)  # type: ignore[no-untyped-call]
         if func.__name__.endswith("_") and not func.__name__.endswith("__"):
             return args[0].copy_(y)  # type: ignore[no-any-return]
-        return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
+        return y
 
 
 _signature = cache(inspect.signature)
@@ -130,12 +130,15 @@ class _Lowering(TorchFunctionMode):
         if func is _OPAQUE:
             with self:
                 return _OPENED(*args, **kwargs)
-        if func in LOWERINGS or func is torch._scaled_mm:
+        if func in LOWERINGS or func in SCALED:
             interceptor.thread.ours = True
             try:
-                if func is torch._scaled_mm:
-                    return scaled_mm(interceptor.products, *args, **kwargs)
-                return interceptor.lowered(func, args, kwargs)
+                options = {key: value for key, value in kwargs.items() if key != "out"}
+                if func in SCALED:
+                    y = SCALED[func](interceptor.products, *args, **options)
+                else:
+                    y = interceptor.lowered(func, args, options)
+                return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
             except NotImplementedError:
                 pass  # It runs natively, and the audit reports it.
             finally:

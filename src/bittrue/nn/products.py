@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import Scheme
+from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.gemm import operands
 from bittrue.gemm.matmul import ideal, multiply, result_shape
 from bittrue.gemm.operands import Prepared, Side
@@ -21,6 +22,7 @@ from bittrue.nn.run import Run, StoredWeight
 from bittrue.quant.arrays import to_numpy
 from bittrue.quant.quantize import quantize
 from bittrue.quant.quantized import Quantized
+from bittrue.quant.sparse import Sparse, sparsify
 from bittrue.recipes.recipe import Recipe, Rule
 
 Site = tuple[str, str]  # a module's name, and the name of the weight that it multiplies by
@@ -118,20 +120,16 @@ class Products:
         """The weight as the GEMM reads it, quantised again only if it or a fused sibling has changed."""
         fused = self._fused(call.module, op, way)
         key = call.module, source.data_ptr(), source.shape, source.stride(), w.shape, w.stride(), id(way)
-        version = [0 if tensor.is_inference() else tensor._version for tensor in (weight.parameter, *fused)]
-        if not (weight.is_view and key in self._weights and self._weights[key][0] == tuple(version)):
-            amax = max((sibling.abs().max().item() for sibling in fused), default=None)
-            stored = _stored(to_numpy(w), way, 1, amax)
-            bits = 8 * stored.nbytes / max(1, w.numel()) if isinstance(stored, Quantized) else way.stored[1].bits  # type: ignore[union-attr]
-            self._note_weight(weight, op, 32 if way.stored[1] == el.TF32 else bits)
-            # A weight that the GPU expands is kept small, and expanded for each product.
-            kept = (
-                stored if isinstance(stored, Quantized) and way.stored[1] != way.inputs[1] else _ready(stored, way, 1)
-            )
-            if not weight.is_view:
-                return _ready(kept, way, 1)
-            self._weights[key] = tuple(version), kept, source  # `source` keeps its address from being used again
-        return _ready(self._weights[key][1], way, 1)
+        version = tuple(0 if tensor.is_inference() else tensor._version for tensor in (weight.parameter, *fused))
+        if weight.is_view and key in self._weights and self._weights[key][0] == version:
+            return _ready(self._weights[key][1], way, 1)
+        stored = _stored(to_numpy(w), way, 1, max((sibling.abs().max().item() for sibling in fused), default=None))
+        self._note_weight(weight, op, _bits(stored, way.stored[1]) / max(1, w.numel()))
+        # A weight that the GPU expands is kept small, and expanded for each product.
+        kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else _ready(stored, way, 1)
+        if weight.is_view:
+            self._weights[key] = version, kept, source  # `source` keeps its address from being used again
+        return _ready(kept, way, 1)
 
     def _fused(self, module: str, op: str, way: Route) -> list[Tensor]:
         scheme = way.stored[1]
@@ -146,6 +144,15 @@ class Products:
 
 
 def _stored(x: Any, way: Route, side: int, amax: float | None) -> Side:
+    if side and way.sparsity:
+        sparse = sparsify(x, pattern=way.sparsity, prune=True)
+        if way.datapath is None or way.datapath.sparsity:
+            return replace(sparse, kept=_narrowed(sparse.kept, way, side, amax))
+        x = sparse.to_dense()
+    return _narrowed(x, way, side, amax)
+
+
+def _narrowed(x: Any, way: Route, side: int, amax: float | None) -> NDArray[Any] | Quantized:
     encoding = way.stored[side]
     if not isinstance(encoding, Scheme):
         return x if encoding == way.inputs[side] else operands.ideal_values(x, encoding, way.rounding)
@@ -153,7 +160,15 @@ def _stored(x: Any, way: Route, side: int, amax: float | None) -> Side:
     return quantize(x, encoding, amax=amax, rounding=way.rounding or "nearest_even")
 
 
+def _bits(stored: Side, encoding: Encoding) -> int:
+    if isinstance(stored, Sparse):
+        return _bits(stored.kept, encoding) + 8 * stored.selectors.nbytes
+    if isinstance(stored, Quantized):
+        return 8 * stored.nbytes
+    return stored.size * (32 if encoding == el.TF32 else element_of(encoding).bits)
+
+
 def _ready(x: Side | Prepared, way: Route, side: int) -> Any:
     if way.datapath is None or isinstance(x, Prepared):
         return x
-    return operands.prepare(x, way.inputs[side], way.rounding, "ab"[side])
+    return operands.prepare(x, way.inputs[side], way.datapath, way.rounding, "ab"[side])

@@ -6,6 +6,7 @@ from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Encoding, Scheme, element_of
+from bittrue.gemm.operands import beside_sparse
 from bittrue.gemm.order import Order
 from bittrue.hardware import lookup
 from bittrue.hardware.datapath import Datapath
@@ -21,6 +22,7 @@ class Route:
     datapath: Datapath | None  # None: the host's float32 matmul
     order: Order
     rounding: str | None
+    sparsity: str | None  # that the weights are pruned to
     note: str = ""  # how it departs from the rule
 
 
@@ -31,22 +33,30 @@ def usual_dtype(gpu: Gpu | None) -> Format:
 def route(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Route:
     stored = rule.activations or wide, rule.weights or wide
     rounding = rule.rounding or ("nearest_away" if stored == (el.TF32, el.TF32) else None)
-    if gpu is None:
-        return Route(stored, stored, None, Order(), rounding)
-    inputs, note = stored, ""
-    if not lookup.supports(gpu, stored):
+    inputs, sparsity, notes = (rule.inputs, rule.inputs) if rule.inputs else stored, rule.sparsity, []
+    if gpu and not rule.inputs and not lookup.supports(gpu, stored):
         inputs = wide, wide
         if rule.activations and rule.weights:
             if not fallback:
-                refusal = lookup.refusal(gpu, stored)
-                raise BittrueError(f"{refusal} Or pass fallback=True to quantise the weights only, as servers do.")
-            note = f"weight-only: {gpu} has no {rule.weights} instruction"
-            stored, rule = (wide, rule.weights), Rule()
-    dp = lookup.select(gpu, inputs, rule.accumulate, rule.instruction)
+                raise _refusal(gpu, stored, None, "quantise the weights only, as servers do")
+            notes.append(f"weight-only: {gpu} has no {rule.weights} instruction")
+            stored, rule = (wide, rule.weights), Rule(sparsity=sparsity)
+    if gpu and sparsity and not lookup.supports(gpu, inputs, sparsity):
+        if not fallback:
+            raise _refusal(gpu, inputs, sparsity, "multiply the pruned weights as dense ones")
+        notes.append(f"dense: {gpu} has no {sparsity} instruction for {inputs[1]}, so it multiplies the zeros too")
+        sparsity = None
+    dp = lookup.select(gpu, inputs, rule.accumulate, rule.instruction, sparsity) if gpu else None
     every = rule.promote_every
-    if every is None and all(map(_is_library_fp8, inputs)) and dp.accumulate == el.FP32:
-        every = gpu.library.promote_every
-    return Route(stored, inputs, dp, Order(every or None), rounding, note)
+    if gpu and dp and every is None and all(map(_is_library_fp8, inputs)) and dp.accumulate == el.FP32:
+        every = -(-(gpu.library.promote_every or 0) // dp.k) * dp.k
+    if sparsity and inputs == stored:
+        stored = inputs = beside_sparse(stored[0]), stored[1]
+    return Route(stored, inputs, dp, Order(every or None), rounding, rule.sparsity, "; ".join(notes))
+
+
+def _refusal(gpu: Gpu, pair: Pair, sparsity: str | None, instead: str) -> BittrueError:
+    return BittrueError(f"{lookup.refusal(gpu, pair, sparsity)} Or pass fallback=True to {instead}.")
 
 
 def _is_library_fp8(encoding: Encoding) -> bool:

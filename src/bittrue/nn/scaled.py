@@ -1,15 +1,20 @@
-"""A model's own calls of torch._scaled_mm."""
+"""A model's own calls of torch._scaled_mm and torch.nn.functional.scaled_mm."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bittrue.gemm.scaled_mm import scaled_mm as on_gpu
-from bittrue.hardware import lookup
-from bittrue.hardware.gpus import IDEAL
+from bittrue.formats import elements as el
+from bittrue.gemm.order import Order
+from bittrue.gemm.scaled_mm import scaled_operand, scaled_product
 from bittrue.nn.products import Products
+from bittrue.quant.arrays import restore
+from bittrue.quant.quantized import Quantized
 
 
-def scaled_mm(
+def _scaled_mm(
     products: Products,
     input: Tensor,
     mat2: Tensor,
@@ -19,15 +24,57 @@ def scaled_mm(
     scale_result: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
-    *,
-    out: Tensor | None = None,
 ) -> Tensor:
-    gpu, (fmt_a, fmt_b, result) = products.gpu, map(_name, (input.dtype, mat2.dtype, out_dtype or input.dtype))
-    options = {"bias": bias, "scale_result": scale_result, "out": result, "fast_accum": use_fast_accum}
-    y: Tensor = on_gpu(input, mat2, scale_a, scale_b, gpu=gpu or IDEAL, **options)  # type: ignore[arg-type]
-    products.run.count(lookup.select(gpu, lookup.get_pair((fmt_a, fmt_b))) if gpu else None)
-    return y if out is None else out.resize_(y.shape).copy_(y)
+    sides = scaled_operand(input, scale_a, "a"), scaled_operand(mat2, scale_b, "b")
+    return _run(products, sides, bias, scale_result, out_dtype or input.dtype, use_fast_accum, input.device)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _scaled_mm_v2(
+    products: Products,
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: list[Tensor],
+    recipe_a: list[int],
+    swizzle_a: list[int],
+    scale_b: list[Tensor],
+    recipe_b: list[int],
+    swizzle_b: list[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Any = (),
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """Each operand's second scale, where it has one, is NVFP4's global scale."""
+    if tuple(contraction_dim or (1, 0)) not in ((1, 0), (-1, -2)):
+        raise NotImplementedError
+
+    def side(x: Tensor, scales: list[Tensor], swizzle: list[int], what: str) -> Quantized:
+        return scaled_operand(x, scales[0], what, scales[1] if len(scales) > 1 else None, any(swizzle))
+
+    sides = side(input, scale_a, swizzle_a, "a"), side(mat2, scale_b, swizzle_b, "b")
+    return _run(products, sides, bias, None, out_dtype or input.dtype, use_fast_accum, input.device)
+
+
+def _run(
+    products: Products,
+    sides: tuple[Quantized, Quantized],
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    device: torch.device,
+) -> Tensor:
+    out = el.get_format(str(dtype).removeprefix("torch."))
+    y, datapath = scaled_product(*sides, products.gpu, bias, scale_result, out, fast_accum, Order())
+    products.run.count(datapath)
+    result: Tensor = restore(y, device)
+    return result
+
+
+_BY_NAME: dict[str, Callable[..., Tensor]] = {"_scaled_mm": _scaled_mm, "_scaled_mm_v2": _scaled_mm_v2}
+SCALED = {
+    function: ours
+    for name, ours in _BY_NAME.items()
+    if hasattr(torch, name)
+    for function in (getattr(torch, name), getattr(torch.ops.aten, name), getattr(torch.ops.aten, name).default)
+}

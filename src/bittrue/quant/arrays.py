@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError
-from bittrue.formats.elements import DTYPES, Format
+from bittrue.formats.elements import DTYPES, Format, IntFormat
 
 Array = Any  # NumPy or torch
 Device = Any  # where a torch tensor lives; None stands for NumPy
@@ -38,6 +38,11 @@ def to_numpy(x: Array, what: str = "x") -> NDArray[Any]:
             x = x.view(torch.uint8 if x.element_size() == 1 else torch.int16).numpy().view(getattr(ml_dtypes, name))
         else:
             raise BittrueError(f"{what} is {name}; unpack it to one code a byte, and use Quantized.from_codes.")
+    if hasattr(x, "moved_shape"):
+        raise BittrueError(
+            f"{what} is {type(x).__name__}, not a plain array. Dequantize it first; "
+            "for a sparse tensor in a scheme, call sparsify(w, scheme)."
+        )
     try:
         array = np.asarray(x)
     except (TypeError, ValueError) as error:
@@ -73,3 +78,8 @@ def dtype_of(fmt: Format) -> np.dtype[Any]:
 
 def as_codes(x: NDArray[Any]) -> NDArray[Any]:
     return x.view(f"u{x.itemsize}")
+
+
+def has_dtype(fmt: Format) -> bool:
+    """Whether arrays of this format are in common use. Those of 4-bit integers are not."""
+    return fmt in _DTYPE_NAMES and not (isinstance(fmt, IntFormat) and fmt.bits < 8)

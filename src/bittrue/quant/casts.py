@@ -12,8 +12,9 @@ from bittrue import names
 from bittrue.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
+from bittrue.formats.tables import Codebook
 from bittrue.kernels import elementwise
-from bittrue.quant.arrays import Array, as_codes, device_of, format_of, restore, to_numpy
+from bittrue.quant.arrays import Array, as_codes, device_of, dtype_of, format_of, has_dtype, restore, to_numpy
 
 
 def cast(
@@ -41,18 +42,23 @@ def decode(codes: Array, fmt: Format | str) -> Array:
 
 def checked_codes(given: Array, fmt: Format, what: str) -> NDArray[Any]:
     """Codes from a user, in their storage type. An array of the format's own dtype gives its bits."""
+    _check_fitted(fmt)
     codes = to_numpy(given, what)
     own = format_of(codes)
     if own == fmt or (own, fmt) == (el.E4M3, el.UE4M3):
         return own_codes(codes)
     if codes.size and codes.dtype.kind not in "iu":
         raise BittrueError(f"{what} must be whole numbers, not {codes.dtype}; bt.encode turns values into codes.")
-    if codes.size and (codes.min() < 0 or int(codes.max()) >> fmt.bits):
+    count = len(fmt.values) if isinstance(fmt, Codebook) else 1 << fmt.bits
+    if codes.size and (codes.min() < 0 or int(codes.max()) >= count):
         bad = codes.min() if codes.min() < 0 else codes.max()
-        raise BittrueError(
-            f"{what} holds {bad}, but {fmt} codes run from 0 to {2**fmt.bits - 1}; give one per element."
-        )
+        raise BittrueError(f"{what} holds {bad}, but {fmt} codes run from 0 to {count - 1}; give one per element.")
     return codes.astype(f"u{elementwise.storage_bits(fmt) // 8}", copy=False)
+
+
+def _check_fitted(fmt: Format) -> None:
+    if isinstance(fmt, Codebook) and fmt.fit:
+        raise BittrueError(f"{fmt} has no values until it is fitted; bt.quantize does that, into q.scheme.element.")
 
 
 def own_codes(x: NDArray[Any]) -> NDArray[Any]:
@@ -78,10 +84,16 @@ def values_of(codes: NDArray[Any], fmt: Format) -> NDArray[Any]:
     return _unflatten(elementwise.decode(flat, fmt, codes.size), codes.shape, order)
 
 
+def natural(codes: NDArray[Any], fmt: Format) -> NDArray[Any]:
+    """The values in the format's own dtype, or as float32 if it has none."""
+    return codes.view(dtype_of(fmt)) if has_dtype(fmt) else values_of(codes, fmt)
+
+
 def codes_of(
     x: NDArray[Any], fmt: Format, rounding: str = "nearest_even", overflow: str = "saturate", seed: int | None = None
 ) -> NDArray[Any]:
     rounding, seed = rounding_and_seed(rounding, seed)
+    _check_fitted(fmt)
     if fmt == el.FP64:
         return as_codes(_to_float64(x, rounding, overflow, seed))
     x = floats(x)

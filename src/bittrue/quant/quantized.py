@@ -2,84 +2,110 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError, check_count
-from bittrue.formats.schemes import Scheme, get_scheme
+from bittrue.formats.schemes import Encoding, Scheme, get_scheme
+from bittrue.formats.tables import NF4, Codebook
 from bittrue.kernels import elementwise
-from bittrue.kernels.elementwise import Factors, storage_bits
+from bittrue.kernels.elementwise import storage_bits
 from bittrue.quant.arrays import Array, Device, device_of, restore, to_numpy
+from bittrue.quant.blocks import as_rows, decoded
 from bittrue.quant.casts import checked_codes, floats
 from bittrue.quant.scales import scale_values, stores_codes
 
+Held = TypeVar("Held", bound="AlongAxis")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Quantized:
-    """Made by `quantize` or `from_codes`. The arrays inside are held with the blocked axis moved last."""
+class AlongAxis:
+    """A tensor whose parts are held with one axis moved last."""
 
-    scheme: Scheme
     shape: tuple[int, ...]
     axis: int  # counted from the front
-    packed: NDArray[Any]
-    stored_scales: NDArray[Any]
-    global_scale: np.float32 | None
     device: Device
+
+    @property
+    def T(self: Held) -> Held:
+        """The last two axes swapped, at no cost. Blocks and groups stay with their elements."""
+        ndim = len(self.shape)
+        if ndim < 2 or self.axis < ndim - 2:
+            raise BittrueError("Only a matrix stored along one of its last two axes can be transposed.")
+        return replace(self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), axis=2 * ndim - 3 - self.axis)
+
+    @property
+    def moved_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], *self.shape[self.axis + 1 :], self.shape[self.axis])
+
+    def outward(self, moved: NDArray[Any]) -> Array:
+        return restore(np.moveaxis(moved, -1, self.axis), self.device)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized(AlongAxis):
+    """Made by `quantize` or `from_codes`."""
+
+    scheme: Scheme
+    packed: NDArray[Any]
+    stored_scales: Any  # an array, or a Quantized where the scale is a scheme
+    tensor_scale: np.float32 | None
 
     @classmethod
     def from_codes(
-        cls, scheme: Scheme | str, codes: Array, scales: Array, global_scale: Any = None, axis: int = -1
+        cls, scheme: Encoding | str, codes: Array, scales: Array, global_scale: Any = None, axis: int = -1
     ) -> "Quantized":
-        """A tensor from codes (one to an element) and scales, shaped as `codes` and `scales` give them."""
+        """A tensor from parts, shaped as `codes`, `scales` and `global_scale` give them."""
         scheme = get_scheme(scheme)
         given = checked_codes(codes, scheme.element, "codes")
         axis = checked_axis(axis, given.shape)
         moved = np.moveaxis(given, axis, -1)
-        if stores_codes(scheme):
-            stored = checked_codes(scales, scheme.scale, "scales")
-        else:
-            stored = floats(to_numpy(scales, "scales")).astype(np.float32)
         shape = np.moveaxis(np.broadcast_to(0, scheme.scales_shape(moved.shape)), -1, axis).shape
+        stored, tensor_scale = to_numpy(scales, "scales"), None
         if stored.shape != shape and not (stored.size == math.prod(shape) == max(shape) and stored.ndim < len(shape)):
             raise BittrueError(
                 f"{scheme} codes of shape {given.shape}, blocked along axis {axis}, need scales of shape {shape}, "
                 f"not {stored.shape}."
             )
-        if global_scale is not None:
-            factor = floats(to_numpy(global_scale, "global_scale"))
-            if not scheme.global_scale or factor.size != 1:
-                raise BittrueError(f"{scheme} takes {'one number as' if scheme.global_scale else 'no'} global_scale.")
-            global_scale = np.float32(factor.item())
+        held: Any = np.moveaxis(stored.reshape(shape), axis, -1).copy()
+        if isinstance(scheme.scale, Scheme):
+            held = _nested(scheme.scale, held, global_scale, axis)
+        else:
+            held = checked_codes(held, scheme.scale, "scales") if stores_codes(scheme) else floats(held).astype("f4")
+            tensor_scale = _tensor_scale(global_scale, scheme)
         k, element = moved.shape[-1], scheme.element
         packed = elementwise.repack(as_rows(moved), k, storage_bits(element), storage_bits(element, packed=True))
-        stored = np.moveaxis(stored.reshape(shape), axis, -1).copy()
         packed = packed.reshape(*moved.shape[:-1], packed.shape[1])
-        return cls(scheme, given.shape, axis, packed, stored, global_scale, device_of(codes))
+        return cls(given.shape, axis, device_of(codes), scheme, packed, held, tensor_scale)
 
     @property
     def codes(self) -> Array:
         """Unsigned, one to an element."""
-        return self._outward(self.unpacked())
+        return self.outward(self.unpacked())
 
     @property
     def scales(self) -> Array:
-        """uint8 codes where the scale format has at most 8 bits, otherwise float32."""
-        return self._outward(self.stored_scales.copy())
+        """Unsigned codes where the scale format has at most 8 bits or is a scheme, otherwise float32."""
+        stored = self.stored_scales
+        return self.outward(stored.unpacked() if isinstance(stored, Quantized) else stored.copy())
+
+    @property
+    def global_scale(self) -> Any:
+        """What the scales are multiplied by: None, one float32, or under a nested scheme one for each outer block."""
+        inner = self.stored_scales
+        return self.outward(inner.scale_values().copy()) if isinstance(inner, Quantized) else self.tensor_scale
 
     @property
     def nbytes(self) -> int:
-        scales = self.stored_scales.size * storage_bits(self.scheme.scale) // 8
-        return self.packed.nbytes + scales + 4 * (self.global_scale is not None)
-
-    @property
-    def T(self) -> "Quantized":
-        """The last two axes swapped, at no cost. The blocks stay with their elements."""
-        ndim = len(self.shape)
-        if ndim < 2 or self.axis < ndim - 2:
-            raise BittrueError("Only a matrix blocked along one of its last two axes can be transposed.")
-        return replace(self, shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), axis=2 * ndim - 3 - self.axis)
+        scale, element = self.scheme.scale, self.scheme.element
+        stored = self.stored_scales
+        scales = stored.nbytes if isinstance(scale, Scheme) else stored.size * storage_bits(scale) // 8
+        floats_held = (self.tensor_scale is not None) + (
+            len(element.values) if isinstance(element, Codebook) and element != NF4 else 0
+        )
+        return int(self.packed.nbytes + scales + 4 * floats_held)
 
     def dequantize(self) -> Array:
         """float32 values: element * (scale * global scale)."""
@@ -89,21 +115,40 @@ class Quantized:
         return f"Quantized({self.scheme}, shape={self.shape}, axis={self.axis}, nbytes={self.nbytes})"
 
     def values(self) -> NDArray[np.float32]:
-        k, scales = self.shape[self.axis], scale_values(self.stored_scales, self.scheme)
-        if self.global_scale is not None:
-            with np.errstate(all="ignore"):
-                scales = scales * self.global_scale
-        factors = row_factors(scales, self.scheme, self.packed.shape[:-1])
-        values = elementwise.decode(as_rows(self.packed), self.scheme.element, k, True, factors)
-        return np.moveaxis(values.reshape(*self.packed.shape[:-1], k), -1, self.axis)
+        rows = decoded(self.packed, self.stored_scales, self.tensor_scale, self.scheme, self.moved_shape)
+        return np.moveaxis(rows.reshape(self.moved_shape), -1, self.axis)
 
     def unpacked(self) -> NDArray[Any]:
         k, element = self.shape[self.axis], self.scheme.element
         codes = elementwise.repack(as_rows(self.packed), k, storage_bits(element, packed=True), storage_bits(element))
-        return codes.reshape(*self.packed.shape[:-1], k)
+        return codes.reshape(self.moved_shape)
 
-    def _outward(self, moved: NDArray[Any]) -> Array:
-        return restore(np.moveaxis(moved, -1, self.axis), self.device)
+    def scale_values(self) -> NDArray[np.float32]:
+        """Each block's whole multiplier."""
+        values = scale_values(self.stored_scales, self.scheme)
+        return values if self.tensor_scale is None else values * self.tensor_scale
+
+    def as_row(self) -> "Quantized":
+        """A vector as a matrix of one row."""
+        stored = self.stored_scales.as_row() if isinstance(self.stored_scales, Quantized) else self.stored_scales[None]
+        return replace(self, shape=(1, *self.shape), axis=1, packed=self.packed[None], stored_scales=stored)
+
+
+def _nested(scheme: Scheme, codes: NDArray[Any], multipliers: Any, axis: int) -> Quantized:
+    if multipliers is None:
+        raise BittrueError("Scales that are quantised themselves need their multipliers; give global_scale.")
+    outer = to_numpy(multipliers, "global_scale")
+    plain = Scheme(scheme.element, scheme.block, rows=scheme.rows)
+    return Quantized.from_codes(plain, codes, np.moveaxis(outer, axis, -1) if outer.ndim == codes.ndim else outer)
+
+
+def _tensor_scale(given: Any, scheme: Scheme) -> np.float32 | None:
+    if given is None:
+        return None
+    factor = floats(to_numpy(given, "global_scale"))
+    if not scheme.global_scale or factor.size != 1:
+        raise BittrueError(f"{scheme} takes {'one number as' if scheme.global_scale else 'no'} global_scale.")
+    return np.float32(factor.item())
 
 
 def checked_axis(axis: int, shape: tuple[int, ...]) -> int:
@@ -111,19 +156,3 @@ def checked_axis(axis: int, shape: tuple[int, ...]) -> int:
         raise BittrueError("A single number has no axis for blocks to run along; give an array, or use bt.cast.")
     check_count("axis", axis, -len(shape), len(shape) - 1)
     return axis % len(shape)
-
-
-def as_rows(x: NDArray[Any]) -> NDArray[Any]:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def for_each_row(scales: NDArray[Any], scheme: Scheme, rows: tuple[int, ...]) -> NDArray[Any]:
-    """Scales with a line for every row, where the scheme shares one line between rows."""
-    if scheme.rows > 1 and rows and scheme.block != "tensor":
-        return scales.take(np.arange(rows[-1]) // scheme.rows, axis=-2)
-    return np.broadcast_to(scales, (*rows, scales.shape[-1]))
-
-
-def row_factors(values: NDArray[Any], scheme: Scheme, rows: tuple[int, ...], divide: bool = False) -> Factors:
-    block = scheme.block if isinstance(scheme.block, int) else None
-    return Factors(as_rows(for_each_row(values, scheme, rows)), block, divide)

@@ -4,7 +4,8 @@ Each operation here is one float32 rounding, in the order written: BF16-valued d
 gives other codes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, IntFormat
-from bittrue.formats.schemes import Scheme
+from bittrue.formats.schemes import Scheme, element_of
+from bittrue.formats.tables import Codebook
 from bittrue.quant.casts import codes_of, values_of
 
 Floats = NDArray[Any]
@@ -21,7 +23,7 @@ _ONE, _TINY, _HUGE = np.float32(1), np.finfo(np.float32).tiny, np.finfo(np.float
 
 @dataclass
 class Scaling:
-    stored: NDArray[Any]  # as `Quantized.scales` gives them
+    stored: Any  # as `Quantized.stored_scales` holds them
     factors: Floats  # what each block's values are multiplied by on their way to codes
     divide: bool = False  # ... or divided by
     global_scale: np.float32 | None = None
@@ -29,42 +31,45 @@ class Scaling:
 
 
 def stores_codes(scheme: Scheme) -> bool:
-    return scheme.scale.bits <= 8
+    return not isinstance(scheme.scale, Scheme) and scheme.scale.bits <= 8
 
 
-def scale_values(stored: NDArray[Any], scheme: Scheme) -> Floats:
+def scale_values(stored: Any, scheme: Scheme) -> Floats:
+    if isinstance(scheme.scale, Scheme):
+        return np.asarray(stored.values())
     return values_of(stored, scheme.scale) if stores_codes(scheme) else stored
 
 
-def choose(amax: Floats, scheme: Scheme, tensor_amax: float | None) -> Scaling:
-    """A block that holds NaN or infinity gets a NaN scale and zero codes, so that all of it decodes to NaN."""
+def choose(levels: Floats, top: float, scheme: Scheme, quantize: Callable[[Floats, Scheme], Any]) -> Scaling:
+    """Scales that reach each block's clip level. `top` is the tensor's, and `quantize` stores nested scales.
+
+    A block whose level is NaN or infinite gets a NaN scale, so that all of it decodes to NaN.
+    """
     with np.errstate(all="ignore"):
         if not scheme.power_of_two:
-            amax = amax.astype(np.float32, copy=False)
-        top, bad = amax.max(initial=0), None
-        if not np.isfinite(top):
-            bad = ~np.isfinite(amax)
-            amax = np.where(bad, 0, amax)
-            top = amax.max()
-        top = top if tensor_amax is None else np.float32(tensor_amax)
+            levels = levels.astype(np.float32, copy=False)
+        if isinstance(scheme.scale, Scheme):
+            return _nested(levels, scheme, quantize(_exact(levels, scheme), scheme.scale))
+        bad = None if np.isfinite(levels.max(initial=0)) else ~np.isfinite(levels)
+        levels = levels if bad is None else np.where(bad, 0, levels)
         if scheme.power_of_two:
-            scaling = _power_of_two(amax, scheme)
-        elif scheme.global_scale:
-            scaling = _two_level(amax, top, scheme)
+            scaling = _power_of_two(levels, scheme)
         else:
-            scaling = _one_level(np.full_like(amax, top) if scheme.block == "tensor" else amax, scheme)
-    if bad is not None:
-        scaling.stored[bad] = scheme.scale.nan_code if stores_codes(scheme) else np.nan
-        scaling.factors = np.where(bad, np.nan, scaling.factors)
-    return scaling
+            scaling = _two_level(levels, np.float32(top), scheme) if scheme.global_scale else _one_level(levels, scheme)
+    return scaling if bad is None else poisoned(scaling, bad, scheme)
+
+
+def poisoned(scaling: Scaling, bad: NDArray[np.bool_], scheme: Scheme) -> Scaling:
+    scaling.stored[bad] = element_of(scheme.scale).nan_code if stores_codes(scheme) else np.nan
+    return replace(scaling, factors=np.where(bad, np.nan, scaling.factors))
 
 
 def _rounded(exact: Floats, scheme: Scheme) -> tuple[NDArray[Any], Floats]:
     """Scales in the scale format: as they are stored, and as values."""
-    if scheme.scale == el.FP32:
+    if (scale := element_of(scheme.scale)) == el.FP32:
         return exact, exact
-    codes = codes_of(exact, scheme.scale)
-    values = values_of(codes, scheme.scale)
+    codes = codes_of(exact, scale)
+    values = values_of(codes, scale)
     return codes if stores_codes(scheme) else values, values
 
 
@@ -72,12 +77,12 @@ def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
     """With amax = f * 2^p, the scale is 2^(p - emax), doubled if f reaches the rule's threshold."""
     element, scale = scheme.element, scheme.scale
     assert isinstance(scale, FloatFormat)
+    if element.emax < 1:  # a subnormal amax may then need more than the least scale
+        amax = amax.astype(np.float64)
     info = np.finfo(amax.dtype)
     ulp, largest = 2.0**-info.nmant, element.max / 2.0**element.emax
-    precision = element.mantissa_bits if isinstance(element, FloatFormat) else element.max_code.bit_length() - 1
+    precision = element.mantissa_bits if isinstance(element, FloatFormat) else element.bits - 1 - element.signed
     threshold = {"floor": 2, "ceil": 1 + ulp, "even": 2 - 2.0 ** -(precision + 1), "rceil": largest + ulp}
-    if element.emax < 1:  # a subnormal amax may then need more than the least scale
-        amax, info = amax.astype(np.float64), np.finfo(np.float64)
     # Adding 2 - threshold to the fraction bits carries into the exponent exactly when f reaches the threshold.
     carry = int((2 - threshold[str(scheme.scale_rule)]) * 2**info.nmant)
     e = (amax.view(f"u{amax.itemsize}") + carry >> info.nmant).view(f"i{amax.itemsize}")
@@ -88,19 +93,46 @@ def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
     return Scaling(stored.astype(np.uint8), powers.take(127 - e))
 
 
-def _one_level(amax: Floats, scheme: Scheme) -> Scaling:
+def _exact(levels: Floats, scheme: Scheme) -> Floats:
     element = scheme.element
-    reach = (element.max - element.min) / 2 if isinstance(element, IntFormat) else 0
-    exact = amax / np.float32(reach if scheme.scale_rule == "full" else element.max)
-    stored, scales = _rounded(
-        np.where(amax == 0, _ONE, exact.clip(max(float(_TINY), scheme.scale.smallest), _HUGE)), scheme
-    )
-    # torchao multiplies integers by the reciprocal, and divides floats.
-    return Scaling(stored, _ONE / scales) if isinstance(element, IntFormat) else Scaling(stored, scales, divide=True)
+    full = scheme.scale_rule == "full" and isinstance(element, IntFormat)
+    return np.asarray(levels / np.float32(element.max + element.smallest / 2 if full else element.max))
+
+
+def _applied(stored: Any, scales: Floats, scheme: Scheme) -> Scaling:
+    """torchao multiplies integers by the reciprocal, and divides floats."""
+    integers = isinstance(scheme.element, IntFormat)
+    return Scaling(stored, _ONE / scales) if integers else Scaling(stored, scales, divide=True)
+
+
+def _one_level(levels: Floats, scheme: Scheme) -> Scaling:
+    least = max(float(_TINY), element_of(scheme.scale).smallest)
+    # A codebook need not hold zero. Under the least scale, a block of zeros still comes back as good as zero.
+    blank = np.float32(least if isinstance(scheme.element, Codebook) and 0 not in scheme.element.values else 1)
+    return _applied(*_rounded(np.where(levels == 0, blank, _exact(levels, scheme).clip(least, _HUGE)), scheme), scheme)
+
+
+def _nested(levels: Floats, scheme: Scheme, stored: Any) -> Scaling:
+    scales = _exact(levels, scheme) if scheme.scale_rule == "unrounded" else stored.values()
+    return _applied(stored, np.where(scales < _TINY, np.inf, scales), scheme)
+
+
+def four_over_six(amax: Floats, top: float, scheme: Scheme) -> list[Scaling]:
+    """Transformer Engine's two candidates for each NVFP4 block: its largest value becomes 6, or 4."""
+    inverse = np.float32(256 * 6) / np.float32(max(top, 2.0**-100) if top else 256 * 6)
+    six = np.where(np.isfinite(amax), amax, 0).astype(np.float32) / np.float32(6) * inverse
+    with np.errstate(all="ignore"):
+        return [poisoned(_as_te(exact, inverse, scheme), ~np.isfinite(amax), scheme) for exact in (six, six * 1.5)]
+
+
+def _as_te(exact: Floats, inverse: np.float32, scheme: Scheme) -> Scaling:
+    stored, scales = _rounded(exact, scheme)
+    factors = np.minimum(_ONE / (scales * (_ONE / inverse)), _HUGE)
+    return Scaling(stored, factors, global_scale=_ONE / inverse, unsigned_zero=True)
 
 
 def _two_level(amax: Floats, top: np.float32, scheme: Scheme) -> Scaling:
-    rule, scale = scheme.scale_rule, scheme.scale
+    rule, scale = scheme.scale_rule, element_of(scheme.scale)
     largest, least = np.float32(scheme.element.max), scale.smallest
     reach = np.float32(scheme.element.max * scale.max)
     # Keep the global scale, and the reciprocal of its product with the least block scale, normal numbers.
@@ -119,9 +151,7 @@ def _two_level(amax: Floats, top: np.float32, scheme: Scheme) -> Scaling:
         return Scaling(stored, scales * g, divide=True, global_scale=g, unsigned_zero=True)
     if rule == "te":
         inverse = reach / top
-        stored, scales = _rounded(amax * (inverse * (_ONE / largest)), scheme)
-        factors = np.minimum(_ONE / (scales * (_ONE / inverse)), _HUGE)
-        return Scaling(stored, factors, global_scale=_ONE / inverse, unsigned_zero=True)
+        return _as_te(amax * (inverse * (_ONE / largest)), inverse, scheme)
     inverse = _ONE / top * reach
     scales = _rounded(inverse * (amax / largest), scheme)[1]
     stored, scales = _rounded(np.where(scales == 0, np.float32(max(0.125, least)), scales), scheme)

@@ -19,6 +19,8 @@ class Rule:
     activations: Encoding | None = None
     match: str = "*"
     ops: tuple[str, ...] | None = None
+    sparsity: str | None = None  # the weights are pruned to this pattern, by magnitude
+    inputs: Format | None = None  # both operands are expanded to this before they are multiplied
     rounding: str | None = None
     accumulate: Format | None = None
     instruction: str | None = None
@@ -73,6 +75,10 @@ RECIPES = {
         _both("mxfp4", _MXFP4),
         _both("nvfp4", SCHEMES["nvfp4"]),
         _both("int8", SCHEMES["int8"]),
+        _both("vsquant", SCHEMES["vsquant"]),
+        _both("lns8", SCHEMES["lns8"]),
+        _weights_only("nf4", SCHEMES["nf4"]),
+        _weights_only("kmeans4", SCHEMES["kmeans4"]),
         _weights_only("w8a16", SCHEMES["int8"]),
         _weights_only("w4a16", SCHEMES["int4"]),
         _weights_only("nvfp4a16", SCHEMES["nvfp4"]),

@@ -4,11 +4,16 @@ import math
 from fractions import Fraction
 
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.tables import Codebook, LogFormat
 
 
 def value_of(code: int, fmt: Format) -> float:
     if isinstance(fmt, IntFormat):
         return math.ldexp(code - (1 << fmt.bits) * (code > fmt.max_code), -fmt.fraction_bits)
+    if isinstance(fmt, Codebook):
+        return fmt.values[code]
+    if isinstance(fmt, LogFormat):
+        return fmt.levels[fmt.max_code + (code & fmt.max_code)] * (-1 if code > fmt.max_code else 1)
     negative = fmt.signed and code >> fmt.magnitude_bits & 1
     magnitude = code % (1 << fmt.magnitude_bits)
     exponent, mantissa = divmod(magnitude, 1 << fmt.mantissa_bits)
@@ -17,10 +22,15 @@ def value_of(code: int, fmt: Format) -> float:
     elif magnitude > fmt.max_code or (fmt.specials == "fnuz" and negative and magnitude == 0):
         value = math.nan
     elif exponent == 0 and fmt.zero:
-        value = math.ldexp(mantissa, fmt.emin - fmt.mantissa_bits)
+        value = math.ldexp(mantissa * fmt.subnormals, fmt.emin - fmt.mantissa_bits)
     else:
         value = math.ldexp(mantissa + (1 << fmt.mantissa_bits), fmt.emin + exponent - fmt.zero - fmt.mantissa_bits)
     return -value if negative else value
+
+
+def log2_floor(x: Fraction) -> int:
+    exponent = x.numerator.bit_length() - x.denominator.bit_length()
+    return exponent - (abs(x) < Fraction(2) ** exponent)
 
 
 def exponent_of(value: float, emin: int) -> int:
@@ -38,11 +48,12 @@ def round_whole(x: Fraction, rounding: str) -> int:
 
 def round_float(x: Fraction, fmt: FloatFormat, rounding: str = "nearest_even", bits: int | None = None) -> float:
     """`x` rounded once to `fmt`, or to `bits` fraction bits. Overflow gives infinity, whatever the rounding."""
-    exponent = x.numerator.bit_length() - x.denominator.bit_length()
-    exponent -= abs(x) < Fraction(2) ** exponent
-    step = Fraction(2) ** (max(exponent, fmt.emin) - (fmt.mantissa_bits if bits is None else bits))
+    step = Fraction(2) ** (max(log2_floor(x), fmt.emin) - (fmt.mantissa_bits if bits is None else bits))
     magnitude = abs(round_whole(x / step, rounding)) * step
     return math.copysign(math.inf if magnitude > fmt.max else float(magnitude), -1 if x < 0 else 1)
+
+
+Term = tuple[float, int]  # a value and the exponent that it aligns by; an operand's value includes its block scale
 
 
 def fma(a: float, b: float, c: float, fmt: FloatFormat) -> float:

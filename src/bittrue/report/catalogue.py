@@ -5,7 +5,9 @@ from typing import Any
 from bittrue.formats.elements import FORMATS, FloatFormat
 from bittrue.formats.schemes import SCHEMES, Encoding, Scheme, get_encoding
 from bittrue.hardware import lookup
-from bittrue.hardware.gpus import GPUS, get_gpu
+from bittrue.hardware.datapath import ALIGNED
+from bittrue.hardware.devices import real_gpu
+from bittrue.hardware.gpus import GPUS
 from bittrue.recipes.recipe import RECIPES
 from bittrue.report.output import print_table, say
 
@@ -41,8 +43,8 @@ def print_gpus(rows: list[Row]) -> None:
 
 def instruction_rows(name: str) -> list[Row]:
     rows = []
-    for row in get_gpu(name).instructions:
-        dp, aligned = row.datapath, row.datapath.kind in ("fused", "grouped")
+    for row in real_gpu(name).instructions:
+        dp, aligned = row.datapath, row.datapath.kind in ALIGNED
         rows.append(
             {
                 "instruction": f"{row.family}.{next(iter(row.shapes))}",

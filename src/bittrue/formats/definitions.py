@@ -1,0 +1,78 @@
+"""Formats and schemes written in a TOML file, in place or under a name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from bittrue import names
+from bittrue.errors import BittrueError
+from bittrue.formats import elements as el
+from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.schemes import Encoding, Scheme, get_encoding, get_scheme
+from bittrue.formats.tables import Codebook, LogFormat
+from bittrue.textfiles import known_keys, located
+
+T = TypeVar("T")
+_TELLING_KEYS: dict[Callable[..., Format], set[str]] = {
+    FloatFormat: {"exponentbits", "mantissabits"},
+    LogFormat: {"gamma", "base"},
+    Codebook: {"values"},
+    IntFormat: {"bits"},
+}
+
+
+class Definitions:
+    """A file's [formats.NAME] and [schemes.NAME] tables. A scheme may use what stands above it."""
+
+    def __init__(self, top: dict[str, Any]) -> None:
+        self._own: dict[str, Encoding] = {}
+        for section, read in (("formats", self.format), ("schemes", self._scheme)):
+            if not isinstance(tables := top.get(section, {}), dict):
+                raise BittrueError(f"write each of the {section} as a table, [{section}.NAME].")
+            for name, entry in tables.items():
+                with located(f"{section}.{name}"):
+                    if not isinstance(entry, dict):
+                        raise BittrueError(f"write it as a table, [{section}.{name}].")
+                    self._own[name] = read(entry | {"name": name})
+
+    def outermost(self) -> list[Encoding]:
+        """The schemes, and the formats, that no scheme here is built from."""
+        parts = [part for e in self._own.values() if isinstance(e, Scheme) for part in (e.element, e.scale)]
+        return [encoding for encoding in self._own.values() if encoding not in parts]
+
+    def format(self, entry: Any) -> Format:
+        if not isinstance(entry, dict):
+            return el.get_format(names.find(entry, self._own) or entry)  # type: ignore[arg-type]
+        keys = set(map(names.fold, entry))
+        if (record := next((record for record, telling in _TELLING_KEYS.items() if keys & telling), None)) is None:
+            raise BittrueError("a format needs exponent_bits and mantissa_bits, or bits, or bits and gamma, or values.")
+        return build(record, arguments_of(record, entry))
+
+    def encoding(self, entry: Any, *, integers_scaled: bool = True) -> Encoding:
+        if not isinstance(entry, dict):
+            return get_encoding(names.find(entry, self._own) or entry, integers_scaled=integers_scaled)
+        return self._scheme(entry) if {"scheme", "element"} & set(map(names.fold, entry)) else self.format(entry)
+
+    def _scheme(self, entry: dict[str, Any]) -> Scheme:
+        given = arguments_of(Scheme, entry, "scheme")
+        if "element" in given:
+            given["element"] = self.format(given["element"])
+        if "scale" in given:
+            given["scale"] = self.encoding(given["scale"], integers_scaled=False)
+        if "scheme" in given:
+            return get_scheme(self.encoding(given.pop("scheme"))).varied(**given)
+        return build(Scheme, given)
+
+
+def arguments_of(record: Callable[..., Any], entry: object, *more: str) -> dict[str, Any]:
+    given = known_keys(entry, (*inspect.signature(record).parameters, *more))
+    if not isinstance(given.get("name", ""), str):
+        raise BittrueError(f"name={given['name']!r} is not allowed; put it in quotes.")
+    return given
+
+
+def build(record: Callable[..., T], given: dict[str, Any]) -> T:
+    for name, parameter in inspect.signature(record).parameters.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise BittrueError(f"{name} is missing; add it.")
+    return record(**given)

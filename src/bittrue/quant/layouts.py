@@ -1,0 +1,62 @@
+"""The memory layouts that cuBLAS's block-scaled GEMMs read."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.errors import BittrueError, check_count
+from bittrue.formats.elements import E2M1
+from bittrue.quant.arrays import Array, device_of, is_tensor, restore, to_numpy
+from bittrue.quant.casts import checked_codes
+
+
+def swizzle_scales(scales: Array) -> Array:
+    """[rows, blocks] scales, zero-padded to tiles of 128 by 4 and flattened in cuBLAS's order."""
+    plain = to_numpy(scales, "scales")
+    if plain.ndim != 2:
+        raise BittrueError(f"scales has shape {plain.shape}; give a matrix of [rows, blocks along K].")
+    rows, blocks = (-(-size // tile) for size, tile in zip(plain.shape, (128, 4), strict=True))
+    padded = np.zeros((128 * rows, 4 * blocks), f"u{plain.itemsize}").view(plain.dtype)
+    padded[: len(plain), : plain.shape[1]] = plain
+    return restore(padded.reshape(rows, 4, 32, blocks, 4).transpose(0, 3, 2, 1, 4).ravel(), device_of(scales))
+
+
+def unswizzle_scales(scales: Array, rows: int, blocks: int) -> Array:
+    """The [rows, blocks] matrix that `swizzle_scales` was given."""
+    check_count("rows", rows, 0)
+    check_count("blocks", blocks, 0)
+    flat, down, across = to_numpy(scales, "scales"), -(-rows // 128), -(-blocks // 4)
+    if flat.size != 512 * down * across:
+        raise BittrueError(
+            f"Swizzled scales for {rows} rows of {blocks} blocks number {512 * down * across}, not {flat.size}; "
+            "make them with bt.testing.swizzle_scales."
+        )
+    padded = flat.reshape(down, across, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
+    return restore(padded[:rows, :blocks], device_of(scales))
+
+
+def pack_fp4(codes: Array) -> Array:
+    """Two E2M1 codes to a uint8 along the last axis, the first in the low nibble."""
+    plain = checked_codes(codes, E2M1, "codes")
+    if not plain.ndim or plain.shape[-1] % 2:
+        raise BittrueError(f"codes has shape {plain.shape}; the last axis must be even, so pad it with a zero.")
+    return restore(plain[..., ::2] | plain[..., 1::2] << 4, device_of(codes))
+
+
+def unpack_fp4(packed: Array) -> Array:
+    pairs = fp4_pairs(packed)
+    if pairs is None or not pairs.ndim:
+        raise BittrueError("Packed FP4 is an array of uint8 or torch.float4_e2m1fn_x2; view it as one of those.")
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    return restore(codes, device_of(packed))
+
+
+def fp4_pairs(x: Array) -> NDArray[Any] | None:
+    """The bytes of an array that may hold packed FP4."""
+    if is_tensor(x) and str(x.dtype) == "torch.float4_e2m1fn_x2":
+        import torch
+
+        x = x.view(torch.uint8)
+    array = to_numpy(x)
+    return array if array.dtype == np.uint8 else None

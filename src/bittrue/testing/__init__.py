@@ -1,0 +1,15 @@
+"""For kernel tests: exact assertions, hard inputs, and the layouts that cuBLAS reads."""
+
+from bittrue.quant.layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
+from bittrue.testing.assertions import assert_matches, assert_same_bits
+from bittrue.testing.generators import hard_inputs
+
+__all__ = [
+    "assert_matches",
+    "assert_same_bits",
+    "hard_inputs",
+    "pack_fp4",
+    "swizzle_scales",
+    "unpack_fp4",
+    "unswizzle_scales",
+]
