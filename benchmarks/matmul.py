@@ -49,6 +49,20 @@ def against_native(size: int = 2048) -> None:
         print(f"{name:24}{size**3 / taken / 1e9:8.0f}{taken / native:11.1f}")
 
 
+def sparse_against_dense(size: int = 2048) -> None:
+    a, b = torch.randn(2, size, size)
+    print(f"\n{size} cubed, sparse\n{'':24}{'speed-up':>8}")
+    for gpu, dtype in (("a100", torch.half), ("b200", torch.bfloat16), ("b200", torch.float8_e4m3fn)):
+        left, right = a.to(dtype), b.to(dtype)
+        times = [seconds(partial(bt.matmul, x, right, gpu=gpu)) for x in (left, bt.sparsify(left, prune=True))]
+        print(f"{gpu + ' ' + str(dtype).removeprefix('torch.'):24}{times[0] / times[1]:8.2f}")
+    for scheme, block in (("mxfp8", 64), ("nvfp4", 32), ("int8", None)):
+        dense = bt.quantize(a, scheme), bt.quantize(b, scheme, axis=0)
+        sparse = bt.sparsify(a, scheme, prune=True), bt.quantize(b, scheme, axis=0, block=block)
+        times = [seconds(partial(bt.matmul, *operands, gpu="b200")) for operands in (dense, sparse)]
+        print(f"{'b200 ' + scheme:24}{times[0] / times[1]:8.2f}")
+
+
 def with_mmasim(a: torch.Tensor, b: torch.Tensor, types: str) -> torch.Tensor:
     k = 32 // a.element_size()
     instruction, bands = WGMMA("Hopper", f"m64n{b.shape[1]}k{k}.f32.{types}"), []
@@ -81,4 +95,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     against_native()
+    sparse_against_dense()
     against_peers()

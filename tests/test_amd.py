@@ -31,6 +31,8 @@ INSTRUCTIONS = [
 def test_against_mmasim(architecture, suffix, inputs, shape):
     theirs = pytest.importorskip("mmasim.amd").MFMA(architecture, suffix)
     for _, a, b, c in bt.testing.hard_inputs(inputs, theirs.m, theirs.n, theirs.k):
+        if "fnuz" in str(inputs):  # MMA-Sim drops a NaN c beside large FP8 products, as if it were a small number.
+            c = np.nan_to_num(c)
         expected = theirs(*(restore(x.copy(), "cpu") for x in (a, b, c)))
         for backend in ("reference", "cpu"):
             options = {"gpu": architecture, "inputs": inputs, "instruction": f"mfma.{shape}", "backend": backend}

@@ -5,6 +5,7 @@ from fractions import Fraction
 import gfloat
 import numpy as np
 import pytest
+import torch
 
 import bittrue as bt
 from bittrue.formats.elements import ROUNDINGS, get_format
@@ -94,7 +95,8 @@ def clip_level(x, bits, block="tensor"):
 
 @pytest.mark.parametrize(("bits", "sigmas"), [(2, 1.739), (3, 2.161), (4, 2.562), (6, 3.287), (8, 3.924)])
 def test_octav_finds_the_gaussian_fixed_points(bits, sigmas):
-    assert clip_level(GAUSSIAN, bits).item() == pytest.approx(sigmas, rel=0.01)
+    quantiles = torch.special.ndtri((torch.arange(1 << 21, dtype=torch.float64) + 0.5) / (1 << 21))
+    assert clip_level(quantiles, bits).item() == pytest.approx(sigmas, abs=0.002)
 
 
 def test_octavs_traps():

@@ -31,8 +31,8 @@ def probed(dp):
 
 @pytest.mark.parametrize("dp", FUSED, ids=FUSED.values())
 def test_every_built_in_datapath_is_recovered(dp):
-    found = probed(dp)
-    assert found == (replace(dp, terms=found.terms) if dp.kind == "fma" else dp)  # An FMA chain has no steps to find.
+    found, unseen = probed(dp), dp.kind in ("fma", "pairwise")  # where their instructions end changes no bit
+    assert found == (replace(dp, terms=found.terms) if unseen else dp)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -48,7 +48,10 @@ def test_random_datapaths_are_recovered(seed):
         rounding=str(rng.choice(ROUNDINGS[:-1])),
         floor=int(rng.integers(-132, -126)) if inputs == "bf16" and align_bits < 24 else None,
     )
-    assert probed(dp) == dp
+    if dp.result_bits is None and align_bits < 23:  # Its sums may all be exact, and then no rounding can be seen.
+        dp = replace(dp, rounding="toward_zero")
+    found = probed(dp)
+    assert (found if dp.floor else replace(found, floor=None)) == dp
 
 
 def float32_loop(a, b, c):

@@ -154,7 +154,8 @@ def test_any_axis_any_strides_and_a_short_last_block(name):
     x = np.random.default_rng(0).standard_normal((3, 150, 10), F)[:, ::-1, ::2]
     q = bt.quantize(x, name, axis=1)
     padded = bt.quantize(np.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, 106))), name)
-    assert_same_bits(q.dequantize(), padded.dequantize()[..., :150].swapaxes(1, 2))
+    if name != "kmeans4":  # Padding would move its centres.
+        assert_same_bits(q.dequantize(), padded.dequantize()[..., :150].swapaxes(1, 2))
     assert_same_bits(q.T.dequantize(), q.dequantize().swapaxes(1, 2))
     again = bt.Quantized.from_codes(q.scheme, q.codes, q.scales, q.global_scale, axis=1)
     assert_same_bits(again.dequantize(), q.dequantize())

@@ -2,6 +2,7 @@
 
 Moving one product along K shows which products share a step. Constructed dot products then rule out every other
 fraction width, rounding and floor, by the reference's arithmetic. What is left must also match on random inputs.
+The few datapaths that are not plain fused steps are simply tried.
 """
 
 import math
@@ -33,6 +34,7 @@ BlackBox = Callable[[Array, Array, Array], Array]
 Floats = NDArray[Any]
 _FAR = 256  # the most products that a step can have
 _WIDEST = 48  # fraction bits
+_ROUNDINGS = ("toward_zero", "nearest_even", "nearest_away", "up", "down")  # in order of preference
 _FLOORS = 48  # how far below the accumulator's least exponent a floor is looked for
 _MEASURED = [gpu for gpu in GPUS.values() if gpu.instructions[0].known[0] != ASSUMED]
 
@@ -110,11 +112,11 @@ def probe(fn: BlackBox, inputs: lookup.Inputs, accumulate: Format | str | None =
         known = _built_in(subject)
         trials = [(a, b, c, subject.call(a, b, c)) for a, b, c in _random_inputs(subject)]
         for dp in known:
-            if dp.kind != "fused" and _confirmed(dp, trials):
+            if (dp.kind != "fused" or dp.c_last) and _confirmed(dp, trials):
                 return _found(dp)
         for shape in _step_shapes(subject):
             fitting = sorted(_fitting(subject, shape), key=lambda dp: dp not in known)
-            for dp in fitting[:12]:
+            for dp in fitting[:8]:
                 if _confirmed(dp, trials):
                     return _found(dp)
     raise NoFit(
@@ -175,23 +177,15 @@ def _step_shapes(subject: _Subject) -> list[dict[str, Any]]:
     d = as_codes(subject.raw(a.reshape(-1, _FAR + 1), b, np.tile(c, (_FAR, 1)))).reshape(_FAR, -1)
     together = [True, *(d == d[0]).all(1).tolist()]  # with k = 0, unless even k = 1 is apart from it
     terms = together.index(False) if False in together else 1
-    shapes: list[dict[str, Any]] = [{"terms": terms}, {"terms": 1}]
-    if terms == 2 and sum(together) > 2:  # the steps take turns at pairs
-        turns = together.index(True, 2) // 2
-        shapes = [{"terms": sum(together), "interleave": turns}]
-    first_side = subject.pair[0]
-    scale = {"scale": first_side.scale, "block": first_side.block} if isinstance(first_side, Scheme) else {}
-    variants: tuple[dict[str, Any], ...] = ({}, {"c_last": True, "widen": el.FP16}, {"c_last": True})
-    return [shape | scale | variant for shape in shapes[: 1 + (terms > 1)] for variant in variants]
+    side = subject.pair[0]
+    scale = {"scale": side.scale, "block": side.block} if isinstance(side, Scheme) else {}
+    return [{"terms": count} | scale for count in dict.fromkeys((terms, 1))]
 
 
 def _observe(subject: _Subject, dp: Datapath, a: Floats, b: Floats, c: Floats) -> list[_Seen]:
     d = floats(subject.raw(a, b, c)).tolist()
     sides = [
-        [
-            [(x, exponent_of(x, (dp.widen or fmt).emin)) for x in row] + [(0.0, 0)] * (-len(row) % dp.k)
-            for row in m.tolist()
-        ]
+        [[(x, exponent_of(x, fmt.emin)) for x in row] + [(0.0, 0)] * (-len(row) % dp.k) for row in m.tolist()]
         for m, fmt in zip((a, b), subject.formats, strict=True)
     ]
     return [_Seen(sides[0][i], sides[1][j], c[i, j].item(), d[i][j]) for i, j in np.ndindex(c.shape)]
@@ -200,7 +194,7 @@ def _observe(subject: _Subject, dp: Datapath, a: Floats, b: Floats, c: Floats) -
 def _constructed(subject: _Subject, dp: Datapath) -> list[_Seen]:
     """Two large terms cancel and leave a small one, which shows how it was cut; or a small term nudges a large c."""
     (fmt_a, fmt_b), total, seen = subject.formats, subject.sum, []
-    small = min(2, dp.k - 1) if dp.interleave == 1 else 2 * dp.interleave  # a third k in the first step
+    small = min(2, dp.k - 1)  # a third k in the first step
     for reach in (0, 15, 2):
         top_a, top_b = (min(reach, fmt.emax) for fmt in subject.formats)
         top_b = min(top_b, total.emax - 2 - top_a) if dp.terms < 2 else top_b
@@ -217,7 +211,10 @@ def _constructed(subject: _Subject, dp: Datapath) -> list[_Seen]:
         near = (a[16:28, None, 0] * b[:, 0]).clip(-total.max, total.max)
         c[16:28] = np.where(near == 0, c[16:28], -floats(natural(codes_of(near, total), total)))
         seen += _observe(subject, dp, a, b, c)
-    return seen
+    # A full step of like products carries as far as any sum can, and so rounds if any does.
+    a, b = (abs(subject.draw(fmt, np.zeros((12, dp.k)), simple=0)) for fmt in subject.formats)
+    a[::2] *= -1
+    return seen + _observe(subject, dp, a, b, subject.draw(total, np.zeros((12, 12)), simple=0))
 
 
 def _faint(subject: _Subject, dp: Datapath) -> list[_Seen]:
@@ -245,7 +242,7 @@ def _fitting(subject: _Subject, shape: dict[str, Any]) -> list[Datapath]:
     seen, most = _constructed(subject, plain), subject.sum.mantissa_bits
     used = max((_fraction_bits(case.d) for case in seen), default=most)
     candidates = []
-    for align_bits, rounding in product(range(1, _WIDEST), el.ROUNDINGS[:-1]):
+    for align_bits, rounding in product(range(1, _WIDEST), _ROUNDINGS):
         for result_bits in dict.fromkeys([None, used if 0 < used < most else None]):
             with suppress(BittrueError):
                 candidates.append(replace(plain, align_bits=align_bits, rounding=rounding, result_bits=result_bits))

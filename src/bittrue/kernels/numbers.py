@@ -54,10 +54,15 @@ def noise_at(index: Value, seed: Value) -> Value:
 
 
 def encode(x: Value, fmt: FloatFormat | IntFormat, rounding: str, overflow: str, noise: Value | None) -> Value:
-    """32-bit codes. `overflow` is "saturate", "ieee" or "keep_infinity", which saturates finite values only."""
+    """32-bit codes.
+
+    `overflow` is "ieee", "saturate", "keep_infinity" (which saturates finite values only) or "symmetric" (which also
+    keeps integers off their most negative code).
+    """
     if isinstance(fmt, IntFormat):
         x = x if fmt.fits_float32 else x.to(F64)
-        whole = round_whole(x.where(x.ne(x), 0).max(fmt.min).min(fmt.max) * (1 / fmt.smallest), rounding, noise)
+        least = max(fmt.min, -fmt.max) if overflow == "symmetric" else fmt.min
+        whole = round_whole(x.where(x.ne(x), 0).max(least).min(fmt.max) * (1 / fmt.smallest), rounding, noise)
         return whole.to(_LAYOUT[x.element][0]).to(I32) & (1 << fmt.bits) - 1
     if not (-100 < fmt.emin <= fmt.mantissa_bits < 23 and fmt.emax < 100):  # else float32 holds every step
         x = x.to(F64)

@@ -88,8 +88,6 @@ def hard_codes(rng: np.random.Generator, fmt: Format, shape: tuple[int, ...], st
     width = fmt.bits - 1 if isinstance(fmt, LogFormat) else fmt.magnitude_bits
     sign, top = raw >> width << width, fmt.max_code
     binade = 1 << fmt.mantissa_bits if isinstance(fmt, FloatFormat) else 4
-    if isinstance(fmt, FloatFormat) and fmt.specials == "fnuz" and style in ("zero", "sparse"):
-        sign = sign & 0  # its -0 is NaN
     normal = rng.standard_normal(shape)
     if style in ("twice", "opposite"):  # neighbours whose products cancel, but for a few
         normal = np.repeat(normal, 2, -1)[..., : shape[-1]]
@@ -107,4 +105,7 @@ def hard_codes(rng: np.random.Generator, fmt: Format, shape: tuple[int, ...], st
         "sparse": lambda: np.where(rng.random(shape) < 0.85, sign, codes),
         "equal": lambda: np.full(shape, int(codes_of(np.array(2.0), fmt)) - 1),  # the largest sum for its exponent
     }
-    return np.asarray(choices[style]() if style in choices else codes).astype(kind)
+    chosen = np.asarray(choices[style]() if style in choices else codes).astype(kind)
+    if isinstance(fmt, FloatFormat) and fmt.specials == "fnuz" and style != "raw":
+        chosen[chosen == fmt.nan_code] = 0  # what would be -0
+    return chosen
