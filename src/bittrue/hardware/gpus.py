@@ -40,6 +40,7 @@ _ADA = Library(CAPTURED, promote_every=128, split_tile=64, round_robin=True)  # 
 _ADA_FAMILY = replace(_ADA, evidence=PUBLISHED)
 _HOPPER = Library(ASSUMED, promote_every=128)  # published for the PCIe card only [8]
 _AS_B200 = rows.assumed_as(rows.BLACKWELL, "B200")
+_NO_TENSOR_CORES = [row for row in rows.VOLTA if row.family == "fma"]
 
 
 def _geforce(series: int, *models: int) -> str:
@@ -50,6 +51,9 @@ def _geforce(series: int, *models: int) -> str:
 GPUS = {
     gpu.name: gpu
     for gpu in (
+        Gpu("k20x", "kepler", 35, _NO_TENSOR_CORES, "k20 k40"),
+        Gpu("m40", "maxwell", 52, _NO_TENSOR_CORES, "m60"),
+        Gpu("p100", "pascal", 60, _NO_TENSOR_CORES, "gp100"),
         Gpu("v100", "volta", 70, rows.VOLTA, "v100s titanv gv100"),
         Gpu("t4", "turing", 75, rows.TURING, "titanrtx"),
         Gpu("rtx2080", "turing", 75, rows.TURING, _geforce(20, 60, 70)),
@@ -71,6 +75,7 @@ GPUS = {
         Gpu("rtx5090", "rtx_blackwell", 120, rows.RTX_BLACKWELL, _geforce(50, 50, 60, 70, 80)),
         Gpu("rtx_pro_6000", "rtx_blackwell", 120, rows.RTX_BLACKWELL, "rtxpro4000 rtxpro4500 rtxpro5000"),
         Gpu("gb10", "rtx_blackwell", 121, rows.assumed_as(rows.RTX_BLACKWELL, "RTX 5090"), "dgx_spark"),
+        Gpu("rubin", "rubin", None, _AS_B200),
         Gpu("mi100", "cdna1", None, amd.CDNA1, "gfx908"),
         Gpu("mi250", "cdna2", None, amd.CDNA2, "mi210 mi250x gfx90a"),
         Gpu("mi300x", "cdna3", None, amd.CDNA3, "mi300 mi300a mi325x gfx942"),
@@ -93,10 +98,15 @@ _TRIM = re.compile(
 )
 
 
+def split_name(name: str) -> tuple[str, list[str]]:
+    """The chip that a name spells, folded, and the words that say which board it is on: ("a100", ["pcie", "40gb"])."""
+    whole = name.lower().replace("nvidia", "")
+    return names.fold(_TRIM.sub("", whole)), [names.fold(found[0]) for found in _TRIM.finditer(whole)]
+
+
 @cache
 def _spelt(name: str) -> Gpu | None:
-    whole = name.lower().replace("nvidia", "")
-    trimmed = names.fold(_TRIM.sub("", whole))
+    whole, (trimmed, _) = name.lower().replace("nvidia", ""), split_name(name)
     if re.fullmatch(r"rtx\d000ada|rtx(4500|5880)ada", trimmed):
         return GPUS["l40s"]
     spellings = names.fold(whole), trimmed, trimmed.removesuffix("blackwell")

@@ -1,0 +1,139 @@
+"""The measured kernels, grouped as their constants are: by GPU and kernel. fit_cost.py fits and scores the groups."""
+
+import csv
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bittrue.cost import network
+from bittrue.cost.attending import AttentionKernel, Heads, attention_kernel, attention_times
+from bittrue.cost.board import power_share
+from bittrue.cost.estimate import Constants, Number
+from bittrue.cost.experts import Experts, expert_times
+from bittrue.cost.linear import gemm_bytes, gemm_times
+from bittrue.cost.operands import Operands, operands_of_layer
+from bittrue.hardware.chip_lookup import get_chip
+from bittrue.hardware.chips import Chip
+from bittrue.recipes.files import get_recipe
+
+Row = dict[str, str]
+Columns = dict[str, Number]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows that one formula covers."""
+
+    model: str
+    chip: Chip
+    kernels: tuple[str, ...]
+    columns: Columns
+    held_out: Number  # for each row, whether it is in the validation split
+    predict: Callable[[Constants, Columns], Number]
+    measured: str = "seconds"  # the column that `predict` estimates
+    label: str = ""  # where its error is reported, if not under `model`
+    weight: float = 1  # in the fit; 0: only scored
+    unused: tuple[str, ...] = ()  # constants that mean nothing here
+
+    def ratios(self, constants: Constants, rows: Number) -> Number:
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return self.predict(constants, columns) / columns[self.measured]
+
+
+def read(path: Path) -> list[Row]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def grouped(rows: list[Row], key: Callable[[Row], tuple], shape: str, results: str = "seconds") -> Iterator[tuple]:
+    """The key, columns and split of each group. A fifth of the shapes is held out, on every GPU and in every format."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    for name, members in groups.items():
+        columns = {column: np.array([float(row[column]) for row in members]) for column in f"{shape} {results}".split()}
+        shapes = (",".join(row[column] for column in shape.split()) for row in members)
+        yield name, columns, np.array([zlib.crc32(text.encode()) % 5 == 0 for text in shapes])
+
+
+def _operands(row: Row) -> tuple[Chip, Operands]:
+    chip = get_chip(row["gpu"])
+    recipe = "mxfp4a16" if row["dtype"].endswith("_mxfp4") else row["dtype"]
+    return chip, operands_of_layer(chip, get_recipe(recipe), "linear")
+
+
+def gemm_groups(folder: Path) -> Iterator[Group]:
+    for (chip, operands), columns, split in grouped(read(folder / "gemm.csv"), _operands, "m n k"):
+
+        def predict(c, x, chip=chip, operands=operands):
+            return gemm_times(chip, operands, c, x["m"], x["n"], x["k"]).total
+
+        unused = () if operands.quantize_reads else ("quantize_efficiency",)
+        yield Group("gemm", chip, operands.kernels, columns, split, predict, unused=unused)
+
+
+def power_groups(folder: Path) -> Iterator[Group]:
+    rows = read(folder / "gemm_power.csv")
+    for (chip, operands), columns, split in grouped(rows, _operands, "m n k", "seconds watts"):
+
+        def predict(c, x, chip=chip, operands=operands):
+            math = 2 * x["m"] * x["n"] * x["k"] / operands.peak
+            memory = gemm_bytes(operands, x["m"], x["n"], x["k"]) / (chip.memory_gbps * 1e9)
+            return chip.watts * power_share(c, math / x["seconds"], memory / x["seconds"])
+
+        trusted = chip.name != "b200"  # its table has only narrow GEMMs, and reads low
+        yield Group("power", chip, operands.kernels, columns, split, predict, "watts", f"power, {chip}", trusted)
+
+
+def _heads(x: Columns) -> Heads:
+    if "head_dim" not in x:  # DeepSeek's MLA
+        return Heads(x["heads"], x["heads"], 192, 128, 0, 512, 64)
+    return Heads(x["heads"], x["kv_heads"], x["head_dim"], x["head_dim"], x["window"])
+
+
+def _attention_kernel(row: Row) -> tuple[Chip, AttentionKernel]:
+    chip = get_chip(row["gpu"])
+    shape = _heads({name: int(value) for name, value in row.items() if value.isdigit()})
+    decode = row["q_len"] == "1" and row["past_len"] != "0"
+    return chip, attention_kernel(chip, shape, decode, row.get("dtype", "bf16"), row["kv_dtype"])
+
+
+def attention_groups(folder: Path) -> Iterator[Group]:
+    for label, more in (("attention", "kv_heads head_dim window"), ("mla", "")):
+        rows = read(folder / f"{label}.csv")
+        for (chip, kernel), columns, split in grouped(rows, _attention_kernel, f"batch q_len past_len heads {more}"):
+
+            def predict(c, x, chip=chip, kernel=kernel):
+                return attention_times(chip, kernel, c, _heads(x), x["batch"], x["q_len"], x["past_len"]).total
+
+            yield Group("attention", chip, kernel.names, columns, split, predict, label=label)
+
+
+def collective_groups(folder: Path) -> Iterator[Group]:
+    def key(row: Row) -> tuple[Chip, str]:
+        return get_chip(row["gpu"]), row["op"] if row["library"] == "nccl" else network.SERVER_ALL_REDUCE
+
+    for (chip, op), columns, split in grouped(read(folder / "collectives.csv"), key, "gpus bytes"):
+
+        def predict(c, x, chip=chip, op=op):
+            return network.fastest(network.protocols(chip, op, c, x["bytes"], x["gpus"]))
+
+        # With four GPUs or fewer, the switch saves too little traffic for its efficiency to show.
+        switch = chip.switch_reduces and op.endswith("all_reduce") and columns["gpus"].max() > 4
+        label = "collective, server's all-reduce" if op == network.SERVER_ALL_REDUCE else "collective"
+        unused = () if switch else ("switch_efficiency",)
+        yield Group("collective", chip, (op,), columns, split, predict, label=label, unused=unused)
+
+
+def expert_groups(folder: Path) -> Iterator[Group]:
+    sizes = "hidden inter experts top_k tp ep"
+    for (chip, operands), columns, split in grouped(read(folder / "moe.csv"), _operands, f"tokens {sizes}"):
+
+        def predict(c, x, chip=chip, operands=operands):
+            return expert_times(chip, operands, c, Experts(*(x[name] for name in sizes.split())), x["tokens"])[0]
+
+        yield Group("experts", chip, operands.kernels, columns, split, predict)
