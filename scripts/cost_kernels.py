@@ -15,10 +15,12 @@ from bittrue.cost.board import power_share
 from bittrue.cost.estimate import Constants, Number
 from bittrue.cost.experts import Experts, expert_times
 from bittrue.cost.linear import gemm_bytes, gemm_times
-from bittrue.cost.operands import Operands, operands_of_layer
+from bittrue.cost.operands import Operands, operands_for, operands_of_layer
+from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.chips import Chip
 from bittrue.recipes.files import get_recipe
+from bittrue.recipes.recipe import Rule
 
 Row = dict[str, str]
 Columns = dict[str, Number]
@@ -62,8 +64,9 @@ def grouped(rows: list[Row], key: Callable[[Row], tuple], shape: str, results: s
 
 def _operands(row: Row) -> tuple[Chip, Operands]:
     chip = get_chip(row["gpu"])
-    recipe = "mxfp4a16" if row["dtype"].endswith("_mxfp4") else row["dtype"]
-    return chip, operands_of_layer(chip, get_recipe(recipe), "linear")
+    if row["dtype"].endswith("_mxfp4"):
+        return chip, operands_for(chip, Rule(SCHEMES["mxfp4"], SCHEMES["mxfp8"] if "a8" in row["dtype"] else None))
+    return chip, operands_of_layer(chip, get_recipe(row["dtype"]), "linear")
 
 
 def gemm_groups(folder: Path) -> Iterator[Group]:

@@ -73,32 +73,40 @@ RANGES = {
         "step_us": (10, 500, 5000),
         "layer_us": (0.5, 10, 200),
         "routing_us": (0.5, 10, 200),
+        "latent_us": (0.5, 20, 200),
+        "sync_us": (0.1, 3, 50),
         "request_us": (0.1, 5, 200),
         "attention_factor": (0.5, 1, 3),
         "experts_factor": (0.3, 1, 3),
-        "communication_factor": (0.5, 1, 4),
+        "all_reduce_factor": (0.5, 1, 4),
         "prefill_factor": (0.7, 1.1, 3),
         "prefill_layer_us": (1, 100, 5000),
+        "prefill_routing_us": (1, 300, 5000),
         "stall_share": (0.2, 0.8, 1),
         "queue": (0.01, 0.5, 5),
     },
 }
 _PULL = 0.03  # toward the first guess, so that a constant which the rows do not decide stays sensible
+_POOLED_PULL = 0.3  # toward the fit to all GPUs, for servers: they run the same software, but not the same models
+_FEWEST_ROWS = 12  # a kernel with fewer borrows its constants
 _MOST_ROWS = 900  # of a group, in a fit
 
 
-def fit(groups: list[Group]) -> dict[str, float]:
+def fit(groups: list[Group], prior: Constants | None = None) -> dict[str, float]:
     """Least squares on the logarithm of the ratio, with a loss that turns linear beyond 5%."""
     from scipy.optimize import least_squares
 
     ranges = {name: span for name, span in RANGES[groups[0].model].items() if name not in groups[0].unused}
     low, guess, high = np.log(list(ranges.values())).T
+    pull = _PULL
+    if prior:
+        guess, pull = np.clip(np.log([prior[name] for name in ranges]), low + 0.01, high - 0.01), _POOLED_PULL
     rows = [np.random.default_rng(0).permutation(np.flatnonzero(~group.held_out))[:_MOST_ROWS] for group in groups]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         constants = dict(zip(ranges, np.exp(logs), strict=True))
         errors = [g.weight * np.log(g.ratios(constants, some)) for g, some in zip(groups, rows, strict=True)]
-        return np.concatenate([*errors, _PULL * (logs - guess)])
+        return np.concatenate([*errors, pull * (logs - guess)])
 
     starts = [guess]
     if "split_us" in ranges:  # a library that never splits k is a separate minimum
@@ -114,16 +122,23 @@ def fit_all(groups: list[Group]) -> dict[str, dict[str, dict[str, float]]]:
         if group.weight:
             together[group.chip.name, group.kernels[0]].append(group)
     table = defaultdict(dict)
+    pooled = fit([group for group in groups if group.weight]) if groups[0].model == "serving" else None
     for (gpu, kernel), members in sorted(together.items()):
-        table[gpu][kernel] = fit(members)
+        if sum(np.count_nonzero(~group.held_out) for group in members) >= _FEWEST_ROWS:
+            table[gpu][kernel] = fit(members, pooled)
     return dict(table)
 
 
 def errors(groups: list[Group], table: dict[str, dict[str, Constants]]) -> dict[tuple[str, str], list[float]]:
     """Absolute percentage errors, by label and split."""
     found = defaultdict(list)
+    # Each GPU's serving constants lean on the others' rows, so to leave one out is to fit again.
+    served = {group.chip.name for group in groups if group.model == "serving"}
+    apart = {gpu: fit_all([group for group in groups if group.chip.name != gpu]) for gpu in served}
     for group in groups:
         others = {gpu: entry for gpu, entry in table.items() if gpu != group.chip.name}
+        if group.model == "serving":
+            others = apart[group.chip.name]
         everything = np.ones_like(group.held_out)
         splits = [("training", table, ~group.held_out), ("validation", table, group.held_out)]
         for split, source, rows in splits + [("unseen GPU", others, everything)] * bool(others):

@@ -25,6 +25,8 @@ class Pass:
     experts: Number = 0.0
     communication: Number = 0.0
     joules: Number = 0.0  # of the first three
+    collectives: float = 0
+    all_reduce: Number = 0.0  # the part of communication that is a server's own kernel, over NVLink
     limits: dict[str, Number] = field(default_factory=lambda: {"compute": 0.0, "memory": 0.0})  # at the peaks
     doubts: list[str] = field(default_factory=list)
 
@@ -85,8 +87,12 @@ class Forward:
     def collective(self, count: float, op: str, nbytes: Number, gpus: int) -> None:
         if gpus > 1 and count:
             self.fit("collective", (op,))
+            self.total.collectives += count
             self.total.doubts += network.scale_doubts(self.chip, gpus)
-            self.total.communication += count * network.collective_seconds(self.chip, op, nbytes, gpus, self.algorithm)
+            seconds = count * network.collective_seconds(self.chip, op, nbytes, gpus, self.algorithm)
+            self.total.communication += seconds
+            if op == network.SERVER_ALL_REDUCE and self.chip.nvlink_gbps and gpus <= self.chip.node_gpus:
+                self.total.all_reduce += seconds
 
     def communicate(self, scale: float, tokens: Number, all_reduce: str, expert_gpus: int) -> None:
         encoded, layout = self.shard.encoded, self.shard.layout

@@ -12,6 +12,7 @@ from bittrue.cost.circuits import Curve, along, mac
 from bittrue.cost.estimate import Number, check_sizes, largest
 from bittrue.cost.operands import stored_bits
 from bittrue.errors import BittrueError, check_count
+from bittrue.formats.elements import Format
 from bittrue.hardware.datapath import Datapath
 from bittrue.hardware.lookup import Inputs, get_pair
 
@@ -40,7 +41,14 @@ def sram_pj(kib: float) -> float:
 
 
 def dataflows(
-    m: int, n: int, k: int, *, inputs: Datapath | Inputs, buffer_kib: int = 1024, local_kib: int = 8
+    m: int,
+    n: int,
+    k: int,
+    *,
+    inputs: Datapath | Inputs,
+    accumulate: Format | str | None = None,
+    buffer_kib: int = 1024,
+    local_kib: int = 8,
 ) -> list[DataflowEstimate]:
     """The best tiling for each choice of what stays in the buffer and in the local SRAM, least energy first.
 
@@ -53,7 +61,7 @@ def dataflows(
         raise BittrueError(f"local_kib={local_kib} exceeds buffer_kib={buffer_kib}; make the buffer the larger.")
     pair = inputs.inputs if isinstance(inputs, Datapath) else get_pair(inputs)
     sizes, bits = np.array([m, n, k], float), (*map(stored_bits, pair), _SUM_BITS)
-    arithmetic = float(sizes.prod()) * mac(inputs).energy_pj
+    arithmetic = float(sizes.prod()) * mac(inputs, accumulate).energy_pj
     outer, inner = _tiles(sizes, bits, buffer_kib)[:, :, None], _tiles(sizes, bits, local_kib)[:, None, :]
     inner = np.minimum(inner, outer)
     words = [sizes[0] * sizes[2] * bits[0] / 32, sizes[1] * sizes[2] * bits[1] / 32, sizes[0] * sizes[1] * bits[2] / 32]

@@ -106,7 +106,7 @@ def operands_for(chip: Chip, rule: Rule | None, dtype: Format | None = None, fal
         scale_bits=scale_bits,
         quantize_reads=narrow * (1 + (isinstance(activations, Scheme) and activations.block == "tensor")),
         dequantize=dequantize,
-        kernels=tuple(dict.fromkeys([kernel, stand_in, *_STAND_INS[stand_in].split(), "bf16", "fp32"])),
+        kernels=tuple(dict.fromkeys([kernel, stand_in, *_STAND_INS[stand_in].split(), "bf16"])),
         doubts=tuple(doubts),
     )
 
@@ -145,6 +145,8 @@ def _kernel(unit: str, weights: Encoding, activations: Encoding, dequantize: boo
     if dequantize:
         bits = element_of(weights).bits
         return unit if bits >= 16 or unit == "fp32" else "w4a16" if bits <= 4 else "w8a16"
+    if element_of(weights).bits <= 4 < element_of(activations).bits:
+        return "w4a8"
     if not isinstance(activations, Scheme):
         return unit if activations.bits >= 16 else f"unscaled {activations}"
     return "fp8_block" if activations.name == "fp8_group" else activations.name

@@ -80,18 +80,23 @@ class Server:
         return Load(running, decode, prompts, run(prompts, self.input_len, 0), run(1, self.input_len, 0))
 
     def timing(self, c: Constants, load: Load) -> Timing:
-        layout, layers = self.layout, len(self.shard.encoded.model.layers)
-        small = layers * c["layer_us"] + sum(self.shard.experts.values()) * c["routing_us"]
+        layout, layers, routed = self.layout, len(self.shard.encoded.model.layers), sum(self.shard.experts.values())
+        # Norms, gates, rotations and routers are too small for any cost but their launches.
+        small = layers * (c["layer_us"] + bool(self.shard.encoded.model.heads.latent) * c["latent_us"])
+        small += routed * c["routing_us"]
+        waiting = load.decode.collectives * c["sync_us"] * 1e-6  # for the slowest GPU
         batch = np.ceil(load.running / (layout.pp * layout.attention_dp))
         parts = {
             "linear": load.decode.linear,
             "attention": load.decode.attention * c["attention_factor"],
             "experts": load.decode.experts * c["experts_factor"],
-            "communication": load.decode.communication * c["communication_factor"],
+            "communication": load.decode.communication
+            + load.decode.all_reduce * (c["all_reduce_factor"] - 1)
+            + waiting,
             "overhead": (c["step_us"] + small + batch * c["request_us"]) * 1e-6,
         }
         # Prefill runs outside CUDA graphs, so the host must launch each layer's kernels.
-        host = layers * c["prefill_layer_us"] * 1e-6
+        host = (layers * c["prefill_layer_us"] + routed * c["prefill_routing_us"]) * 1e-6
 
         def prefill(run: Pass) -> Number:
             return np.hypot((run.linear + run.attention + run.experts + run.communication) * c["prefill_factor"], host)

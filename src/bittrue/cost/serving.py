@@ -35,7 +35,7 @@ class ServingEstimate(Estimate):
     tokens_per_second: float  # output tokens, over all GPUs
     tokens_per_second_per_gpu: float
     tokens_per_second_per_user: float
-    prefill_tokens_per_second: float  # of one copy that does nothing else
+    prefill_tokens_per_second: float  # of one copy, while it prefills
     joules_per_token: float  # at the boards, for each output token, prefill included
     parts: dict[str, float]  # seconds, which add up to tpot_seconds
     layout: Layout

@@ -25,6 +25,7 @@ class Speed:
 def speed_on_one_gpu(config: Source, gpu: Path | str, recipe: Recipe, concurrency: int = 1) -> Speed:
     """With a wide cache, as the accuracy is measured. A format that the GPU lacks serves for the weights alone."""
     encoded = Encoded(read_model(config), get_chip(gpu), recipe, fallback=True)
-    found = Service(encoded, INPUT_LEN, OUTPUT_LEN, encoded.wide_dtype, "auto").serve(Layout(), concurrency)
-    rates = found.running * found.tokens_per_second_per_user, found.prefill_tokens_per_second
+    service = Service(encoded, INPUT_LEN, OUTPUT_LEN, encoded.wide_dtype, "auto")
+    found, prompt = service.serve(Layout(), concurrency), service.prefiller(service.server(Layout())).timing.prefill
+    rates = found.running * found.tokens_per_second_per_user, INPUT_LEN / float(prompt)
     return Speed(*rates, found.joules_per_token, found.bound, found.basis, found.notes)
