@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 from cost_kernels import Group, Row, grouped, read
 
-from bittrue.cost.layout import Layout
+from bittrue.cost.layout import Layout, encode
 from bittrue.cost.schedule import Server, cache_dtype
-from bittrue.cost.serving import encode
 
 _FULL_LOAD = 2048  # requests on a rank, where the cache has room for them
 
@@ -34,7 +33,7 @@ def serving_groups(folder: Path) -> Iterator[Group]:
             encoded = encode(folder.parent / "model-configs" / model, gpu, recipe)
             server = Server(encoded, layout, cache_dtype(encoded, None), "auto", x["input_len"], x["output_len"])
             running = np.minimum(x.get("concurrency", _FULL_LOAD * layout.attention_dp), server.capacity)
-            load, x["row"] = server.load(running), np.arange(len(running))
+            load, asked, x["row"] = server.load(running), x.get("concurrency", running), np.arange(len(running))
             # A setting is held out for every engine and precision that ran it. No throughput is fitted.
             settings = (
                 f"{model} {layout} {sizes}" for sizes in np.array([x[size] for size in shape.split()]).T.tolist()
@@ -43,11 +42,11 @@ def serving_groups(folder: Path) -> Iterator[Group]:
             for result in results.split():
                 at = ("ttft_seconds", "tpot_seconds", "output_tokens_per_second").index(result)
 
-                def predict(c, some, server=server, load=load, at=at, asked=x.get("concurrency", running)):
+                def predict(c, some, server=server, load=load, at=at, asked=asked):
                     return server.shared_latency(server.timing(c, load), load.running, asked)[at][some["row"]]
 
                 label, weight = (("first token", 0.15), ("output token", 1), ("throughput", 0))[at]
-                weight *= encoded.chip.name != "b300"  # nine rows of one model cannot decide the constants
+                weight *= encoded.chip.name != "b300"  # its nine rows are all of one model and engine
                 yield Group(
                     "serving", encoded.chip, ("engine",), x, split, predict, result, f"serving, {label}", weight
                 )

@@ -40,7 +40,7 @@ RANGES = {
     "gemm": _COMMON
     | {
         "quantize_efficiency": (0.02, 0.5, 2),  # above 1: the activation is still in L2
-        "feed_bytes_per_clock": (2, 50, 256),
+        "feed_bytes_per_clock": (2, 50, 128),  # the most that shared memory delivers
         "store_bytes_per_clock": (0.5, 16, 256),
         "clocks_per_k": (0.05, 1.5, 100),
         "split_us": (0.2, 3, 1000),

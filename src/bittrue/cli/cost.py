@@ -10,6 +10,7 @@ from bittrue.errors import BittrueError
 from bittrue.hardware import lookup
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.chips import CHIPS
+from bittrue.hardware.gpus import get_gpu
 from bittrue.report import cost as report
 from bittrue.report import cost_energy
 
@@ -180,9 +181,13 @@ def energy(
 
     if (changes := _given(terms=terms, align_bits=align_bits)) and gpu is None:
         raise BittrueError("--terms and --align-bits change a GPU's datapath; give --gpu too.")
-    usual = "fp16" if gpu or sizes or accumulate else "fp32,fp16,bf16,e4m3,mxfp8,mxfp6,mxfp4,nvfp4,int8,int4"
+    usual = ["fp32", "fp16", "bf16", "e4m3", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4"]
+    if sizes or accumulate or changes:
+        usual = ["fp16"]
+    elif gpu is not None:
+        usual = [name for name in usual if lookup.supports(get_gpu(gpu), lookup.get_pair(name))]
     rows = []
-    for name in listed("FORMATS", formats or [usual]):
+    for name in listed("FORMATS", formats or usual):
         inputs: Any = tuple(name.split(":")) if ":" in name else name
         if gpu is not None:
             inputs = replace(lookup.datapath(gpu, inputs, accumulate), **changes)

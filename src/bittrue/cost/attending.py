@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from bittrue import names
-from bittrue.cost.estimate import Constants, Estimate, Number, check_sizes, fit_for, labels, largest, overlapped
+from bittrue.cost.estimate import (
+    STREAMING_EFFICIENCY,
+    Constants,
+    Estimate,
+    Number,
+    check_sizes,
+    fit_for,
+    labels,
+    largest,
+    overlapped,
+)
 from bittrue.errors import BittrueError
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.chips import ARCHITECTURES, CHIPS, Chip
@@ -23,7 +33,7 @@ class AttentionEstimate(Estimate):
     parts: dict[str, float]  # seconds: launch and setup come first, then the others overlap
     flops: float
     fused_bytes: float
-    unfused_bytes: float  # with the scores and the probabilities each written and read back
+    unfused_bytes: float  # with the scores passing through memory between kernels
     cache_bytes: float
     exponential_ratio: float  # time in the exponential unit over time in the tensor cores, both at their peaks
 
@@ -103,13 +113,14 @@ def attention(
     parts, seconds, doubts = {name: float(part) for name, part in times.parts.items()}, times.total, [*fit.notes]
     if kernel.unit == "fp32":
         doubts.append("No FP32 attention was timed.")
-    # An unfused kernel computes the masked scores too. They and the probabilities each go to memory and come back.
+    # An unfused kernel computes the masked scores too. It writes them, the masked ones and the probabilities,
+    # and reads each back.
     square = float(batch) * heads * q_len * (past_len + q_len)
-    spilt = 4 * square * max(2, BYTES[kernel.unit])
+    spilt = 6 * square * max(2, BYTES[kernel.unit])
     if not fused:
-        parts["launch"] *= 3
+        parts["launch"] *= 4
         parts["tensor"] *= square / float(times.scores)
-        parts["memory"] += spilt / (chip.memory_gbps * 1e9 * min(1, fit.constants["memory_efficiency"]))
+        parts["memory"] += spilt / (chip.memory_gbps * 1e9 * STREAMING_EFFICIENCY)
         seconds = max(seconds, parts["launch"] + parts["setup"] + parts["tensor"] + parts["memory"])
         doubts.append("No unfused attention was timed.")
     flops = float(times.flops)

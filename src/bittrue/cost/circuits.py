@@ -1,5 +1,6 @@
-"""Energy and area of arithmetic at 45 nm and 0.9 V, scaled from Horowitz's table. These give ratios, not today's joules.
+"""Energy and area of arithmetic at 45 nm and 0.9 V, scaled from Horowitz's table.
 
+These give ratios, not today's joules.
 Sources: M. Horowitz, ISSCC 2014, as others reproduce it; the areas are from a separate synthesis in W. Dally's talks
 (unverified), as are the figures for instructions.
 """

@@ -12,6 +12,7 @@ from bittrue.errors import check_count
 from bittrue.hardware.chips import ARCHITECTURES, CHIPS, Chip
 
 FITTED, EXTRAPOLATED = "fitted", "extrapolated"
+STREAMING_EFFICIENCY = 0.8  # assumed, for a pass over memory that nobody timed
 LARGEST = 1 << 40  # of any size
 
 Number: TypeAlias = Any  # a float, or an array of them: one formula serves a call, a search and the fit
@@ -51,15 +52,17 @@ def borrow(table: Mapping[str, Mapping[str, Constants]], model: str, chip: Chip,
         other, kernel = CHIPS[choice[0]], choice[1]
         design = abs(ARCHITECTURES[other.architecture][0] - ARCHITECTURES[chip.architecture][0])
         links = 100 * (model == "collective" and bool(other.nvlink_gbps) != bool(chip.nvlink_gbps))
-        size = abs(math.log(other.memory_gbps / chip.memory_gbps)) + abs(math.log(other.watts / chip.watts))
+        size = abs(math.log(other.memory_gbps / like.memory_gbps)) + abs(math.log(other.watts / like.watts))
         return links + design + 0.4 * kernels.index(kernel) + 0.01 * size
 
+    like = CHIPS.get(chip.base, chip)  # so that changing a figure in a file does not change the constants too
     gpu, kernel = min(((gpu, kernel) for gpu in table for kernel in kernels if kernel in table[gpu]), key=distance)
-    if gpu == chip.name and kernel == kernels[0] and not chip.custom:
+    if chip.base or chip.name not in fitted_table()["gemm"]:
+        return Fit(table[gpu][kernel], (f"{chip} has no timings, and borrows constants from {gpu}.",))
+    if (gpu, kernel) == (chip.name, kernels[0]):
         return Fit(table[gpu][kernel])
-    if gpu != chip.name or chip.custom:
-        return Fit(table[gpu][kernel], (f"The {model} constants are borrowed from {gpu}.",))
-    return Fit(table[gpu][kernel], (f"The {model} constants for {kernels[0]} are borrowed from {kernel}.",))
+    lender = gpu if kernel == kernels[0] else f"{kernel} on {gpu}"
+    return Fit(table[gpu][kernel], (f"{chip} borrows its {model} constants ({kernels[0]}) from {lender}.",))
 
 
 def labels(chip: Chip, doubts: Iterable[str], remarks: Iterable[str] = ()) -> dict[str, Any]:

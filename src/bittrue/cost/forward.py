@@ -91,8 +91,8 @@ class Forward:
             self.total.doubts += network.scale_doubts(self.chip, gpus)
             seconds = count * network.collective_seconds(self.chip, op, nbytes, gpus, self.algorithm)
             self.total.communication += seconds
-            if op == network.SERVER_ALL_REDUCE and self.chip.nvlink_gbps and gpus <= self.chip.node_gpus:
-                self.total.all_reduce += seconds
+            if op == network.SERVER_ALL_REDUCE and self.chip.nvlink_gbps:
+                self.total.all_reduce += seconds - count * network.between_nodes(self.chip, op, nbytes, gpus)
 
     def communicate(self, scale: float, tokens: Number, all_reduce: str, expert_gpus: int) -> None:
         encoded, layout = self.shard.encoded, self.shard.layout

@@ -4,14 +4,17 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
-from bittrue.cost.architecture import Linear, Model
+from bittrue.cost.architecture import Linear, Model, Source, read_model
 from bittrue.cost.attending import Heads
 from bittrue.cost.experts import Experts
 from bittrue.cost.network import MOST_GPUS
 from bittrue.cost.operands import Operands, operands_for
 from bittrue.errors import BittrueError, check_count
+from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.chips import Chip
+from bittrue.recipes.files import get_recipe
 from bittrue.recipes.recipe import Recipe
 
 USABLE_MEMORY = 0.92  # the rest goes to the driver, communication buffers and workspaces
@@ -131,6 +134,11 @@ class Shard:
         routed = sum(count * e.local * e.weights * size(operands) for (operands, e), count in self.experts.items())
         ends = size(self.encoded.head) + size(self.encoded.wide) * (self.layout.pp == 1 and not model.tied)
         return dense * self.stage_share + ends * self.vocabulary * model.hidden, float(routed * self.stage_share)
+
+
+def encode(model: Source, gpu: Path | str, recipe: Recipe | Path | str) -> Encoded:
+    chip, chosen = get_chip(gpu), get_recipe(recipe)
+    return Encoded(read_model(model), chip, chosen)
 
 
 def usable_bytes(chip: Chip) -> float:

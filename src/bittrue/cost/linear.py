@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bittrue.cost.board import board_watts
+from bittrue.cost.board import board_remarks, board_watts
 from bittrue.cost.estimate import Constants, Estimate, Number, check_sizes, fit_for, labels, largest, overlapped
 from bittrue.cost.operands import Operands, operands_of_layer
 from bittrue.errors import BittrueError
@@ -77,7 +77,7 @@ def gemm(
     parts = {name: float(getattr(times, name)) for name in ("launch", "quantize", "compute", "memory")}
     seconds, ideal = float(times.total), (flops / operands.peak, moved / (chip.memory_gbps * 1e9))
     aligned_m, aligned_n, aligned_k = (max(1, round(size / step)) * step for size, step in steps)
-    remarks = []
+    remarks = board_remarks(chip, operands)
     if k * operands.wide_bits % _ALIGN_BITS or n * operands.wide_bits % _ALIGN_BITS:
         remarks.append("Rows of n or k values are not multiples of 16 bytes. The estimate assumes that you pad them.")
     return GemmEstimate(

@@ -40,7 +40,6 @@ _FOUR_BIT = ("fp4", "int4")
 
 @dataclass(frozen=True)
 class Operands:
-    name: str
     unit: str  # a key of Chip.tflops
     peak: float  # operations a second, counting those that sparsity skips
     weight_bits: float  # scales and sparsity metadata included
@@ -82,7 +81,8 @@ def operands_for(chip: Chip, rule: Rule | None, dtype: Format | None = None, fal
         able = [name for name, other in CHIPS.items() if _unit(other, weights, activations)]
         remedy = f"Choose from: {', '.join(able)}" if able else "Give its peak in a GPU file's [chip.tflops]"
         what = activations if weights == activations else f"{weights} times {activations}"
-        raise BittrueError(f"{chip} cannot multiply {what}. {remedy}; or use a weight-only recipe such as w4a16.")
+        other = f"the {usual_format(chip)} recipe" + ", or a weight-only one" * (element_of(weights).bits < 16)
+        raise BittrueError(f"{chip} cannot multiply {what}. {remedy}; or use {other}.")
     peak, weight_bits = chip.tflops[unit] * 1e12, stored_bits(weights)
     scale_bits = weight_bits - stored_bits(element_of(weights))
     if sparsity := sparsity_of(rule):
@@ -97,7 +97,6 @@ def operands_for(chip: Chip, rule: Rule | None, dtype: Format | None = None, fal
     kernel = _kernel(unit, weights, activations, dequantize)
     stand_in = kernel if kernel in _STAND_INS else _nearest_kernel(unit, activations)
     return Operands(
-        name=str(weights) if weights == activations else f"{weights} x {activations}",
         unit=unit,
         peak=peak,
         weight_bits=weight_bits,

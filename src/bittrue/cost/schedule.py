@@ -65,8 +65,8 @@ class Server:
     def check_fits(self) -> None:
         if not self.capacity:
             raise BittrueError(
-                f"The model does not fit: with {self.layout}, a GPU needs {self.weight_bytes / 2**30:.1f} GiB for weights "
-                f"and {self.request_bytes / 2**30:.1f} GiB for one request's cache, and {self.chip} has "
+                f"The model does not fit: with {self.layout}, a GPU needs {self.weight_bytes / 2**30:.1f} GiB for "
+                f"weights and {self.request_bytes / 2**30:.1f} GiB for one request's cache, and {self.chip} has "
                 f"{usable_bytes(self.chip) / 2**30:.1f} GiB to use. Raise tp or pp, or choose a narrower recipe."
             )
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bittrue.cost.architecture import Source, read_model
 from bittrue.cost.layout import Encoded, Layout
-from bittrue.cost.serving import Service
+from bittrue.cost.service import Service
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.recipes.recipe import Recipe
 

@@ -6,17 +6,15 @@ from pathlib import Path
 from bittrue import names
 from bittrue.cost import network
 from bittrue.cost.architecture import Source
-from bittrue.cost.estimate import Estimate, check_sizes, labels, largest
+from bittrue.cost.estimate import STREAMING_EFFICIENCY, Estimate, check_sizes, labels, largest
 from bittrue.cost.forward import Forward, Pass
-from bittrue.cost.layout import Layout, Shard, usable_bytes
-from bittrue.cost.serving import encode
+from bittrue.cost.layout import Layout, Shard, encode, usable_bytes
 from bittrue.errors import BittrueError
 from bittrue.recipes.recipe import Recipe
 
 _GRADIENT_BYTES = 4
 _OPTIMIZER_BYTES = 12  # Adam's two moments and the master weight, in FP32
 _ATTENTION_BACKWARD = 2.5  # five products against the forward pass's two
-_MEMORY_EFFICIENCY = 0.8  # of the optimizer's pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +81,9 @@ def train(
         for size, ways, spacing in zip(parameters, copies, (tp, expert_gpus), strict=True)
         if size
     )
-    parts["optimizer"] = (2 * memory["optimizer"] + memory["gradients"]) / (chip.memory_gbps * 1e9 * _MEMORY_EFFICIENCY)
+    parts["optimizer"] = (2 * memory["optimizer"] + memory["gradients"]) / (
+        chip.memory_gbps * 1e9 * STREAMING_EFFICIENCY
+    )
     seconds = sum(parts.values())
     return TrainingEstimate(
         seconds=seconds,

@@ -15,7 +15,7 @@ from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
 _ARITHMETIC_KEYS = ("promote_every", "formats", "schemes", "datapaths")  # the emulator's part of the file
-_NOT_FIGURES = ("name", "architecture", "announced", "custom", "source", "unverified")
+_NOT_FIGURES = ("name", "architecture", "announced", "base", "source", "unverified")
 FIGURES = tuple(field.name for field in fields(Chip) if field.name not in _NOT_FIGURES)
 _ESSENTIAL = ("sms", "mhz", "l2_mib", "memory_gib", "memory_gbps", "watts", "tflops")
 _OTHER_BOARD = re.compile("nvl|laptop|workstation|max.?q|(ti|super|d)+")
@@ -28,7 +28,7 @@ def get_chip(gpu: Chip | Path | str) -> Chip:
         return _load(Path(gpu))
     if is_ideal(gpu):
         raise BittrueError("The ideal GPU has no speed or energy; name a real one, such as h100.")
-    relative = get_gpu(gpu)
+    relative = get_gpu(str(gpu))
     if (chip := _spelt(str(gpu))) is None:
         raise BittrueError(
             f"There are no speed figures for {gpu}. Choose from: {', '.join(CHIPS)}; "
@@ -44,11 +44,12 @@ def _spelt(name: str) -> Chip | None:
         return exact
     gpu, (stem, words) = get_gpu(name), split_name(name)
     if stem == names.fold(gpu.architecture) or re.fullmatch(r"sm\d+[af]?", stem):
-        return next((CHIPS[g.name] for g in GPUS.values() if g.name in CHIPS and g.sm == gpu.sm), None)
+        alike = (other.name for other in GPUS.values() if (other.architecture, other.sm) == (gpu.architecture, gpu.sm))
+        return next((CHIPS[other] for other in alike if other in CHIPS), None)
     base = gpu.name.removesuffix("_pcie")
     if stem.removesuffix("blackwell") != names.fold(base) or any(map(_OTHER_BOARD.fullmatch, words)):
         return None
-    board = f"{base}_pcie" if "pcie" in words else base
+    board = f"{base}_pcie" if "pcie" in words and base in CHIPS and CHIPS[base].nvlink_gbps else base
     sizes = [int(found[1]) for word in words if (found := re.fullmatch(r"(\d+)gb?", word))]
     chip = CHIPS.get(board)
     return CHIPS.get(f"{board}_{sizes[0]}gb") if chip and sizes and sizes[0] != chip.memory_gib else chip
@@ -72,8 +73,8 @@ def _load(path: Path) -> Chip:
             tflops = {unit: peak for unit, peak in {**chip.tflops, **peaks}.items() if peak}
             if "fp32" not in tflops:
                 raise BittrueError("tflops has no fp32; give the peak of the vector units.")
-    unverified = tuple(mark for mark in chip.unverified if mark not in given | peaks)
-    return replace(chip, tflops=MappingProxyType(tflops), custom=True, source=str(path), unverified=unverified)
+    unverified, start = tuple(mark for mark in chip.unverified if mark not in peaks), str(base or top["base"])
+    return replace(chip, tflops=MappingProxyType(tflops), base=start, source=str(path), unverified=unverified)
 
 
 def _figure(key: str, value: Any) -> Any:

@@ -36,7 +36,7 @@ class Chip:
     node_gpus: int = 8  # GPUs that NVLink, or else PCIe, joins
     switch_reduces: bool = False
     announced: bool = False
-    custom: bool = False  # a user's file changed the figures
+    base: str = ""  # the GPU that a user's file starts from
     source: str = "[1-6]"
     unverified: tuple[str, ...] = ()  # figures and units that come from memory, or that no source gives
 
@@ -78,7 +78,7 @@ def _chip(name: str, sizes: tuple[float, ...], peaks: tuple[float, ...], unverif
         zip(("sms", "mhz", "l2_mib", "memory_gib", "memory_gbps", "nvlink_gbps", "watts"), sizes, strict=True)
     )
     tflops = MappingProxyType({unit: peak for unit, peak in zip(UNITS, peaks, strict=False) if peak})
-    fields = ARCHITECTURES[architecture][1] | figures | more
+    fields: dict[str, Any] = ARCHITECTURES[architecture][1] | figures | more
     marks = f"{unverified} pcie_gbps {'switch_reduces' if fields.get('switch_reduces') else 'network_gbps'}"
     return Chip(name, architecture, tflops=tflops, unverified=tuple(marks.split()), **fields)
 
@@ -127,7 +127,9 @@ _BASES = {chip.name: chip for chip in _LISTED}
 
 def varied(base: Chip, name: str, **changes: Any) -> Chip:
     """A copy whose peaks follow its SM count and its clock."""
-    chip = replace(base, name=name, **changes)
+    chip = replace(
+        base, name=name, **changes, unverified=tuple(mark for mark in base.unverified if mark not in changes)
+    )
     speed = chip.sms * chip.mhz / (base.sms * base.mhz)
     return replace(chip, tflops=MappingProxyType({unit: peak * speed for unit, peak in base.tflops.items()}))
 

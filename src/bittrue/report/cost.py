@@ -47,7 +47,7 @@ def joules(value: float) -> str:
 
 
 def _print_notes(rows: Iterable[Row]) -> None:
-    say("\nThese are estimates. Fitted: to timings of that GPU. Extrapolated: not timed.", "dim")
+    say("\nThese are estimates: fitted to timings of that GPU, or else extrapolated.", "dim")
     for note in dict.fromkeys(note for found in rows for note in found["notes"]):
         say(note, "dim")
 
@@ -75,12 +75,9 @@ def print_gemms(data: Row) -> None:
     print_table(("gpu", "recipe", ">time", ">roofline", ">TFLOPS", ">board", "bound", "basis"), map(outcome, rows))
     say("")
     print_table(("gpu", "recipe", *(f">{name}" for name in rows[0]["parts"]), "tile", ">waves"), map(work, rows))
-    for r in rows:
-        if r["padding_waste"] >= 0.02:
-            nearest = " x ".join(map(str, r["aligned"]))
-            say(
-                f"{r['gpu']} {r['recipe']}: {r['padding_waste']:.0%} is padding; the nearest aligned size is {nearest}."
-            )
+    padded = sorted((r["padding_waste"], r["aligned"]) for r in rows if r["padding_waste"] >= 0.02)
+    for aligned, waste in {aligned: waste for waste, aligned in padded}.items():
+        say(f"Padding wastes up to {waste:.0%}; the nearest aligned size is {' x '.join(map(str, aligned))}.")
     _print_notes(rows)
 
 
@@ -110,8 +107,9 @@ def print_collectives(data: Row) -> None:
 def _layout(layout: Row | None, copies: int = 1) -> str:
     if layout is None:
         return "shared"
-    sizes = " ".join(f"{name.removeprefix('attention_')}{size}" for name, size in layout.items() if size > 1) or "tp1"
-    return f"{copies}x {sizes}" if copies > 1 else sizes
+    from bittrue.cost.layout import Layout  # not at the top: it imports NumPy, and --help must not
+
+    return f"{copies}x " * (copies > 1) + str(Layout(**layout))
 
 
 def _say_service(data: Row) -> None:
@@ -192,4 +190,4 @@ def print_chip(data: Row) -> None:
     lines = [(name, _marked(r, name)) for name in FIGURES if name != "tflops"]
     lines += [(f"tflops.{unit}", _marked(r, unit)) for unit in r["tflops"]]
     print_table((r["name"], f">{r['architecture']}{' (announced)' * r['announced']}"), lines)
-    say(f"\n?: unverified. Source: {r['source']}{'' if r['custom'] else ' in docs/cost-model.md'}.", "dim")
+    say(f"\n?: unverified. Source: {r['source']}{'' if r['base'] else ' in docs/cost-model.md'}.", "dim")
