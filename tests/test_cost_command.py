@@ -8,7 +8,7 @@ import pytest
 from test_cost_models import MOE
 from typer.testing import CliRunner
 
-from bittrue import BittrueError, cost
+from bittrue import BittrueError, Datapath, FloatFormat, cost
 from bittrue.cli.cost import app
 
 
@@ -57,10 +57,22 @@ def test_options_reach_the_model(run):
     assert first("energy fp16 --gpu v100")["energy_pj"] > first("energy fp16 --gpu v100 --align-bits 12")["energy_pj"]
 
 
+def test_the_energy_of_a_users_own_format_and_datapath(run, tmp_path):
+    text = '[formats.mine]\nexponent_bits = 3\nmantissa_bits = 2\n[[datapaths]]\ninputs = "mine"\nalign_bits = 9'
+    (tmp_path / "own.toml").write_text(text)
+    (row,) = json.loads(run("energy own.toml --gpu own.toml --json"))["rows"]
+    assert (row["inputs"], row["energy_pj"]) == ("mine", cost.mac(Datapath(FloatFormat(3, 2), align_bits=9)).energy_pj)
+
+
 @pytest.mark.parametrize("line", ["serve [red] --tp 2", "serve [red] --gpus 8 --concurrency 2", "energy --terms 4"])
 def test_an_option_is_never_ignored(run, line):
     with pytest.raises(BittrueError, match="give --"):
         run(line)
+
+
+def test_a_negative_size_is_refused_as_one(run):
+    with pytest.raises(BittrueError, match="m=-5"):
+        run("gemm -5 8 8")
 
 
 def test_nothing_heavy_is_imported():

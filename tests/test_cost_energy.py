@@ -43,6 +43,14 @@ def test_a_datapath_pays_for_its_width_and_shares_its_normaliser():
     assert cost.mac(bt.datapath("b200", "nvfp4")).energy_pj < base.energy_pj < cost.mac("e4m3").energy_pj
 
 
+def test_every_kind_of_datapath_and_format():
+    kinds = ("fused", "fma", "exact", "pairwise", "staged")
+    found = {kind: cost.mac(bt.Datapath("fp16", kind=kind)).energy_pj for kind in kinds}
+    assert found["fused"] == found["staged"] < found["fma"] == found["pairwise"] < found["exact"]
+    assert cost.mac(bt.Datapath("lns8")).energy_pj < cost.mac("lns8").energy_pj < cost.mac("nf4").energy_pj
+    assert cost.mac("int4").energy_pj < cost.mac("vsquant").energy_pj < cost.mac("int8").energy_pj
+
+
 def test_dallys_instructions_and_memories():
     hfma, hdp4a, hmma, imma = instructions()
     assert [row.arithmetic_pj for row in (hfma, hdp4a, hmma)] == pytest.approx([1.5, 6, 110])

@@ -1,7 +1,7 @@
 """GPUs' figures, GEMMs, attention and collectives."""
 
 import codecs
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -16,11 +16,6 @@ from bittrue.recipes.recipe import RECIPES, Recipe, Rule
 BIG = (8192, 8192, 8192)
 PREFILL = {"batch": 1, "q_len": 32768, "past_len": 0, "heads": 32, "kv_heads": 8, "head_dim": 128}
 DECODE = PREFILL | {"batch": 64, "q_len": 1, "past_len": 16383}
-
-
-@dataclass(frozen=True)
-class SparseRule(Rule):
-    sparsity: str | None = "2:4"
 
 
 def gpu_file(tmp_path, chip, base="h100", encoding="utf-8"):
@@ -112,16 +107,20 @@ def test_only_fp4_times_fp4_gets_the_fp4_rate():
 
 
 def test_sparsity():
-    def both(gpu, scheme):
-        rules = (kind(SCHEMES[scheme], SCHEMES[scheme]) for kind in (Rule, SparseRule))
-        return [cost.gemm(*BIG, gpu=gpu, recipe=Recipe("r", (rule,))) for rule in rules]
-
-    dense, sparse = both("h100", "fp8")
+    dense, sparse = (cost.gemm(*BIG, gpu="h100", recipe=recipe) for recipe in ("fp8", "fp8+2:4"))
     assert dense.bytes - sparse.bytes == 8192**2 * 3 / 8  # half of the values go, and a bit of metadata comes
     assert (sparse.seconds < 0.75 * dense.seconds, sparse.basis) == (True, "extrapolated")
-    assert both("b300", "nvfp4")[1].peak_flops_per_second == pytest.approx(18000e12)
-    with pytest.raises(BittrueError, match="sparse instruction"):
-        both("t4", "int8")
+    assert cost.gemm(*BIG, gpu="b300", recipe="nvfp4+4:8").peak_flops_per_second == pytest.approx(18000e12)
+    for gpu, recipe, remedy in (("t4", "int8+2:4", "a dense recipe"), ("b200", "nvfp4+2:4", "the pattern 4:8")):
+        with pytest.raises(BittrueError, match=f"sparse instruction.*{remedy}"):
+            cost.gemm(*BIG, gpu=gpu, recipe=recipe)
+
+
+def test_expanded_operands_run_at_the_wide_rate():
+    recipe = Recipe("r", (Rule(SCHEMES["lns8"], SCHEMES["lns8"], inputs=el.BF16),))
+    found = cost.gemm(*BIG, gpu="h100", recipe=recipe)
+    assert (found.peak_flops_per_second, found.bytes, found.basis) == (989e12, 4 * 8192**2, "extrapolated")
+    assert cost.gemm(*BIG, gpu="h100", recipe="nf4").scale_bytes == 8192**2 / 16
 
 
 def test_padding_and_waves():
@@ -149,6 +148,7 @@ def test_a_gpu_without_timings_borrows_from_its_nearest_relative():
     assert "from h100" in h200.notes[0]
     assert h100.parts["memory"] / h200.parts["memory"] == pytest.approx(4800 / 3350)
     assert "from rtx_pro_6000" in cost.gemm(*BIG, gpu="rtx5090", recipe="nvfp4").notes[0]
+    assert [cost.gemm(*BIG, gpu="a100", recipe=name).basis for name in ("w4a16", "nf4")] == ["fitted", "extrapolated"]
     assert cost.gemm(*BIG, gpu="b200", recipe="mxfp4").basis == "extrapolated"
 
 

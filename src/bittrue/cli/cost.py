@@ -10,11 +10,14 @@ from bittrue.errors import BittrueError
 from bittrue.hardware import lookup
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.chips import CHIPS
-from bittrue.hardware.gpus import get_gpu
+from bittrue.hardware.devices import datapath, real_gpu
+from bittrue.recipes.files import get_encodings
 from bittrue.report import cost as report
 from bittrue.report import cost_energy
+from bittrue.textfiles import is_toml_path
 
 app = typer.Typer(help="Estimate what a format buys in time, memory, energy and area.", no_args_is_help=True)
+_SIGNED = {"ignore_unknown_options": True}  # so that -5 is refused as a size, not as an option
 
 Gpu = Annotated[str, typer.Option(help="A name, or a .toml file.")]
 Gpus = Annotated[list[str], typer.Option("--gpu", help="Names or .toml files, with commas between.")]
@@ -31,7 +34,13 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-@app.command()
+def _inputs(given: str) -> list[tuple[str, Any]]:
+    if is_toml_path(given):
+        return [(str(encoding), encoding) for encoding in get_encodings(given, integers_scaled=False)]
+    return [(given, tuple(given.split(":")) if ":" in given else given)]
+
+
+@app.command(context_settings=_SIGNED)
 def gemm(
     m: Annotated[int, typer.Argument(help="Tokens: rows of the activation.")],
     n: Annotated[int, typer.Argument(help="Output features.")],
@@ -84,7 +93,7 @@ def attention(
     report.show({"rows": rows}, report.print_attention, as_json)
 
 
-@app.command()
+@app.command(context_settings=_SIGNED)
 def collective(
     op: Annotated[str, typer.Argument(help="all_reduce, all_gather, reduce_scatter or all_to_all.")],
     nbytes: Annotated[int, typer.Argument(help="Bytes in the full buffer.")],
@@ -163,7 +172,9 @@ def train(
 
 @app.command()
 def energy(
-    formats: Annotated[list[str] | None, typer.Argument(help="Formats or schemes; A:B for two different ones.")] = None,
+    formats: Annotated[
+        list[str] | None, typer.Argument(help="Formats, schemes or .toml files; A:B for a mixed pair.")
+    ] = None,
     gpu: Annotated[str | None, typer.Option(help="Price this GPU's datapath, not a lone multiplier and adder.")] = None,
     accumulate: Annotated[str | None, typer.Option(help="The sum's format. Default: fp32, or int32.")] = None,
     terms: Annotated[int | None, typer.Option(help="Change the datapath's products in a step.")] = None,
@@ -185,16 +196,14 @@ def energy(
     if sizes or accumulate or changes:
         usual = ["fp16"]
     elif gpu is not None:
-        usual = [name for name in usual if lookup.supports(get_gpu(gpu), lookup.get_pair(name))]
+        usual = [name for name in usual if lookup.supports(real_gpu(gpu), lookup.get_pair(name))]
     rows = []
-    for name in listed("FORMATS", formats or usual):
-        inputs: Any = tuple(name.split(":")) if ":" in name else name
-        if gpu is not None:
-            inputs = replace(lookup.datapath(gpu, inputs, accumulate), **changes)
-        rows.append(report.row(cost.mac(inputs, accumulate), inputs=name))
+    for name, inputs in (pair for given in listed("FORMATS", formats or usual) for pair in _inputs(given)):
+        unit = inputs if gpu is None else replace(datapath(gpu, inputs, accumulate), **changes)
+        rows.append(report.row(cost.mac(unit, accumulate), inputs=name))
         if sizes:
             memory = {"buffer_kib": buffer_kib, "local_kib": local_kib}
-            flows = cost.dataflows(*sizes, inputs=inputs, accumulate=accumulate, **memory)
+            flows = cost.dataflows(*sizes, inputs=unit, accumulate=accumulate, **memory)
             rows[-1]["dataflows"] = [report.row(flow) for flow in flows]
     data = {"gpu": gpu, "gemm": sizes, "rows": rows, "instructions": [report.row(row) for row in instructions()]}
     report.show(data, cost_energy.print_energy, as_json)

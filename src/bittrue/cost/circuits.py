@@ -13,6 +13,7 @@ from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Scheme, element_of
+from bittrue.formats.tables import LogFormat
 from bittrue.hardware.datapath import GROUP, Datapath
 from bittrue.hardware.lookup import Inputs, get_pair
 
@@ -23,6 +24,7 @@ _INT_MULTIPLY: Curve = {8 * 8: (0.2, 282), 32 * 32: (3.1, 3495)}  # by the produ
 _FLOAT_ADD: Curve = {11: (0.4, 1360), 24: (0.9, 4184)}  # by the bits of the significand
 _FLOAT_MULTIPLY: Curve = {11 * 11: (1.1, 1640), 24 * 24: (3.7, 7700)}
 _TABLED = (el.INT8, el.INT32, el.FP16, el.FP32)
+_LOG_SUM_BITS = 16  # assumed: the range, in octaves, that logarithmic products are summed over
 INSTRUCTION_PJ = 30  # to fetch and decode an instruction and fetch its operands
 _HMMA = Datapath((el.FP16, el.FP16), terms=4, align_bits=23)  # Volta's
 _HMMA_PJ = 110 / 64  # for each multiply-add
@@ -75,14 +77,14 @@ def _significand(fmt: Format) -> int:
     """The width of what is multiplied."""
     if isinstance(fmt, FloatFormat):
         return fmt.mantissa_bits + 1
-    return fmt.bits if isinstance(fmt, IntFormat) else 11  # a codebook's entry is looked up, and multiplied as FP16
+    return fmt.bits if isinstance(fmt, IntFormat) else 11  # a table's entry is looked up, and multiplied as FP16
 
 
 def _multiplier(a: Format, b: Format) -> Circuit:
     if isinstance(a, IntFormat) and isinstance(b, IntFormat):
         return along(_INT_MULTIPLY, a.bits * b.bits)
-    if hasattr(a, "gamma") and hasattr(b, "gamma"):  # logarithms add, and a shift turns the sum into a number
-        return along(_INT_ADD, max(a.bits, b.bits)) + _shifter(16)
+    if isinstance(a, LogFormat) and isinstance(b, LogFormat):  # logarithms add, and a shift turns the sum into a number
+        return along(_INT_ADD, max(a.bits, b.bits)) + _shifter(_LOG_SUM_BITS)
     return along(_FLOAT_MULTIPLY, _significand(a) * _significand(b))
 
 
@@ -104,7 +106,7 @@ def _summing(bits: float, terms: int) -> Circuit:
 def _datapath_parts(path: Datapath) -> dict[str, Circuit]:
     a, b = (path.widen or fmt for fmt in path.inputs)
     parts, step = {"multiply": _multiplier(a, b)}, _adder(path.accumulate) * (1 / path.terms)
-    if path.kind == "fused":
+    if path.kind in ("fused", "staged", "staged_split"):
         parts |= {"align": _shifter(path.align_bits), "add": _summing(path.align_bits, path.terms), "normalize": step}
     elif path.kind == "grouped":  # products are small integers, and only a group's sum is aligned
         group = _summing(path.align_bits, path.terms // GROUP) * (1 / GROUP)
@@ -116,6 +118,8 @@ def _datapath_parts(path: Datapath) -> dict[str, Circuit]:
     elif path.kind == "exact":  # a fixed-point sum as wide as the products' range
         bits = sum(math.log2(fmt.max / fmt.smallest) for fmt in (a, b))
         parts |= {"align": _shifter(bits), "add": _summing(bits, path.terms), "normalize": step}
+    elif path.kind == "log":  # each product goes to one of gamma integer sums, and those are weighted once a step
+        parts |= {"add": _summing(_LOG_SUM_BITS, path.terms), "normalize": step}
     else:  # a whole adder for each product
         parts["add"] = _adder(path.accumulate)
     if path.scale:

@@ -9,7 +9,7 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import Format, IntFormat
 from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.hardware.chips import CHIPS, Chip
-from bittrue.hardware.lookup import block_scale
+from bittrue.hardware.lookup import is_microscaled, usual_pattern
 from bittrue.recipes.recipe import Recipe, Rule
 
 _UNITS: dict[Format, str] = {
@@ -54,14 +54,9 @@ class Operands:
 
 def stored_bits(encoding: Encoding) -> float:
     """For each value, block scales included. A scale for a whole row or tensor is too small to count."""
-    if not isinstance(encoding, Scheme):
-        return 32 if encoding == el.TF32 else encoding.bits
-    shared = encoding.block * encoding.rows if isinstance(encoding.block, int) else float("inf")
-    return stored_bits(encoding.element) + stored_bits(encoding.scale) / shared
-
-
-def sparsity_of(rule: Rule | None) -> str | None:
-    return getattr(rule, "sparsity", None)
+    if isinstance(encoding, Scheme):
+        return encoding.bits_per_element
+    return 32 if encoding == el.TF32 else encoding.bits
 
 
 def usual_format(chip: Chip) -> Format:
@@ -73,11 +68,13 @@ def operands_for(chip: Chip, rule: Rule | None, dtype: Format | None = None, fal
     """With `fallback`, a format that the GPU cannot multiply is kept for the weights and expanded in the kernel."""
     wide = dtype if dtype and (not fallback or _UNITS.get(dtype) in chip.tflops) else usual_format(chip)
     weights, activations = (rule and rule.weights) or wide, (rule and rule.activations) or wide
-    unit, doubts = _unit(chip, weights, activations), []
+    expanded = rule and rule.inputs
+    unit, doubts = _unit(chip, expanded or weights, expanded or activations), []
     if unit is None and fallback:
         doubts.append(f"{chip} cannot multiply {activations}, so only the weights are quantised.")
-        activations, unit = wide, _UNITS[wide]
+        activations, unit, expanded = wide, _UNITS[wide], None
     if unit is None:
+        weights, activations = expanded or weights, expanded or activations
         able = [name for name, other in CHIPS.items() if _unit(other, weights, activations)]
         remedy = f"Choose from: {', '.join(able)}" if able else "Give its peak in a GPU file's [chip.tflops]"
         what = activations if weights == activations else f"{weights} times {activations}"
@@ -85,17 +82,26 @@ def operands_for(chip: Chip, rule: Rule | None, dtype: Format | None = None, fal
         raise BittrueError(f"{chip} cannot multiply {what}. {remedy}; or use {other}.")
     peak, weight_bits = chip.tflops[unit] * 1e12, stored_bits(weights)
     scale_bits = weight_bits - stored_bits(element_of(weights))
-    if sparsity := sparsity_of(rule):
+    if sparsity := rule and rule.sparsity:
         weight_bits = (weight_bits - scale_bits) / 2 + scale_bits + _INDEX_BITS[sparsity]
-        if chip.sparse_factor > 1 and unit not in ("fp32", "fp64"):
+        pattern = usual_pattern(expanded or (weights if unit == "fp4" else element_of(activations)))
+        pattern = pattern if chip.sparse_factor > 1 and unit not in ("fp32", "fp64") else ""
+        if sparsity == pattern:
             peak *= chip.sparse_factor_fp4 if unit == "fp4" else chip.sparse_factor
-        elif not fallback:
-            raise BittrueError(f"{chip} has no known sparse instruction for {unit}; use a dense recipe.")
-        doubts.append("No sparse kernel was timed: its efficiency is taken to be the dense one's.")
+            doubts.append("No sparse kernel was timed: its efficiency is taken to be the dense one's.")
+        elif fallback:
+            doubts.append(f"{chip} has no {sparsity} sparse instruction for {unit}, so sparsity saves only memory.")
+        else:
+            remedy = f"use the pattern {pattern}" if pattern else "use a dense recipe"
+            raise BittrueError(f"{chip} has no known {sparsity} sparse instruction for {unit}; {remedy}.")
     narrow = element_of(activations).bits < 16
-    dequantize = weights != activations and not narrow
+    dequantize = weights != expanded if expanded else weights != activations and not narrow
     kernel = _kernel(unit, weights, activations, dequantize)
     stand_in = kernel if kernel in _STAND_INS else _nearest_kernel(unit, activations)
+    if expanded and narrow:
+        doubts.append("No kernel that expands both operands was timed.")
+    if dequantize and element_of(weights).bits < 16 and element_of(weights) not in (el.INT8, el.INT4):
+        doubts.append(f"Expanding {weights} is taken to cost what expanding integers does.")
     return Operands(
         unit=unit,
         peak=peak,
@@ -128,7 +134,7 @@ def _unit(chip: Chip, weights: Encoding, activations: Encoding) -> str | None:
     if a == b and (own := names.find(str(a), {unit: unit for unit in chip.tflops})):
         return own
     units = {_UNITS.get(a, ""), _UNITS.get(b, "")}
-    scaled = [block_scale(side) is not None for side in (weights, activations)]
+    scaled = [is_microscaled(side) for side in (weights, activations)]
     if any(scaled) and ("fp4" not in chip.tflops or isinstance(a, IntFormat)):
         return None
     if units <= {"fp8", "fp6", "fp4"} and units <= chip.tflops.keys():

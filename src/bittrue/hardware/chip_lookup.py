@@ -10,10 +10,10 @@ from typing import Any
 from bittrue import names
 from bittrue.errors import BittrueError, check_count
 from bittrue.hardware.chips import ARCHITECTURES, CHIPS, UNITS, Chip, varied
+from bittrue.hardware.devices import VERSION
 from bittrue.hardware.gpus import GPUS, get_gpu, is_ideal, split_name
 from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
-VERSION = 1
 _ARITHMETIC_KEYS = ("promote_every", "formats", "schemes", "datapaths")  # the emulator's part of the file
 _NOT_FIGURES = ("name", "architecture", "announced", "base", "source", "unverified")
 FIGURES = tuple(field.name for field in fields(Chip) if field.name not in _NOT_FIGURES)
@@ -58,8 +58,7 @@ def _spelt(name: str) -> Chip | None:
 def _load(path: Path) -> Chip:
     with read_toml(path, VERSION) as table:
         top = known_keys(table, ("base", "chip", *_ARITHMETIC_KEYS))
-        if not isinstance(top.get("base"), str):
-            raise BittrueError('it names no base; add a line such as base = "h100".')
+        top.setdefault("base", "h100")
         architecture, base = get_gpu(top["base"]).architecture, _spelt(top["base"])
         with located("[chip]"):
             given = {key: _figure(key, value) for key, value in known_keys(top.get("chip", {}), FIGURES).items()}

@@ -131,7 +131,7 @@ def print_frontier(data: Row) -> None:
     print_table(
         (">tok/s\na user", ">tok/s\na GPU", ">users", ">first\ntoken", "decode", "prefill", "bound"), map(cells, some)
     )
-    say(f"\n{shown} of the frontier's {len(rows)} points; --json has all. *: extrapolated; the rest are fitted.", "dim")
+    say(f"\n{shown} of {len(rows)} points; --json has all. *: extrapolated; the rest are fitted.", "dim")
     _print_notes(some)
 
 

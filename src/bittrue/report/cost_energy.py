@@ -28,7 +28,7 @@ def print_energy(data: Row) -> None:
             map(_instruction, data["instructions"]),
         )
     say("\nTable: Horowitz lists every part. Estimate: scaled from his table.", "dim")
-    say("These give ratios, not today's joules; `bittrue cost gemm` has those at the board.", "dim")
+    say("These give ratios. For today's joules at the board, see `bittrue cost gemm`.", "dim")
 
 
 def _instruction(r: Row) -> tuple[object, ...]:
