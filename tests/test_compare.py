@@ -62,6 +62,16 @@ def test_rows_say_how_each_gpu_copes(run, folder):
     assert "weight-only: h100 has no nvfp4" in run(*arguments)
 
 
+def test_rows_carry_estimates_where_the_gpu_has_figures(run, folder):
+    arguments = "compare", folder, *QUICK, "--gpu", "h100,k20x,l4,ideal", "--recipes", "w4a16"
+    h100, kepler, l4, ideal = json.loads(run(*arguments, "--json"))["rows"]
+    assert h100["estimate"]["prefill_tokens_per_second"] > h100["estimate"]["decode_tokens_per_second"] > 0
+    assert h100["estimate"]["joules_per_token"] > 0
+    assert (kepler["dtype"], kepler["estimate"]["basis"]) == ("fp32", "extrapolated")
+    assert (list(l4["estimate"]), ideal["estimate"]) == (["refusal"], None)
+    assert "J/token" in run(*arguments)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("name", ["notes.txt", "notes.JSONL"])
 def test_text_as_people_save_it(name, encoding, folder, tmp_path):

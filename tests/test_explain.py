@@ -49,6 +49,7 @@ def test_a_dot_product(run):
     ]
     assert [row["result"] for row in result["rows"][:3]] == [-0.5, 0, -0.75]
     assert (result["exact"], result["missing"]["e4m3"]) == (-0.875, ["a100", "v100"])
+    assert result["rows"][0]["energy_pj"] == 4 * bt.cost.mac(bt.datapath("a100", "fp16")).energy_pj
     assert "aligned to 2^23" in run(*arguments)
 
 

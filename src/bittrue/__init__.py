@@ -7,6 +7,7 @@ from bittrue.errors import BittrueError as BittrueError
 from bittrue.errors import BittrueWarning as BittrueWarning
 
 if TYPE_CHECKING:
+    from bittrue import cost as cost
     from bittrue import testing as testing
     from bittrue import wmma as wmma
     from bittrue.analysis.probe import probe as probe
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from bittrue.quant.sparse import sparsify as sparsify
 
 # Loaded on first use, so that importing bittrue imports neither NumPy, LLVM nor torch.
-_MODULES = ("testing", "wmma")
+_MODULES = ("cost", "testing", "wmma")
 _HOMES = {
     "analysis.probe": ("probe",),
     "formats.elements": ("FloatFormat", "IntFormat"),

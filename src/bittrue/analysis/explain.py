@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bittrue.cost import mac
 from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
@@ -140,6 +141,7 @@ def explain_dot(a: list[Exact], b: list[Exact], c: Exact, gpus: list[Gpu], encod
                 "code": int(d.view(f"u{d.itemsize}")),
                 "error": error,
                 "relative_error": relative,
+                "energy_pj": len(a) * mac(dp).energy_pj,
                 "evidence": dp.evidence,
             }
         )

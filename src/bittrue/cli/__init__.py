@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from bittrue.cli import cost
 from bittrue.cli.compare import compare
 from bittrue.cli.explain import explain
 from bittrue.cli.formats import formats
@@ -23,6 +24,7 @@ app = typer.Typer(
 for command in (compare, explain, probe, gpus, formats):
     # To explain, -0.5 is a number and not an option.
     app.command(context_settings={"ignore_unknown_options": command is explain})(command)
+app.add_typer(cost.app, name="cost")
 
 
 def main() -> None:

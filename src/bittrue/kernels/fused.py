@@ -25,15 +25,20 @@ _UNROLL = 4
 
 @dataclass(frozen=True)
 class FusedLayout:
-    """Values as float32; exponents, of two k to a word if `paired`; and each patch's least and greatest exponent."""
+    """Values as float32, exponents as int16, and each patch's least and greatest exponent.
+
+    A's exponents are spread over the lanes a word at a time. So they are "paired", two k to a word on both sides; or,
+    where the k of a step do not come in pairs, A's are "doubled" to fill a word and B's are "plain".
+    """
 
     fmt: FloatFormat
     emin: int  # of the format that the datapath holds the operand in
-    paired: bool
+    exponents: str
 
     @property
     def planes(self) -> dict[str, tuple[Type, int]]:
-        return {"values": (F32, 4 * WIDTH), "exponents": (I32, (2 if self.paired else 4) * WIDTH), "ranges": (I32, 4)}
+        exponents = {"paired": (I32, 2 * WIDTH), "doubled": (I32, 4 * WIDTH), "plain": (I16, 2 * WIDTH)}[self.exponents]
+        return {"values": (F32, 4 * WIDTH), "exponents": exponents, "ranges": (I32, 4)}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         least, greatest = code.variable(code.constant(-DEAD, I32, RUN)), code.variable(code.constant(DEAD, I32, RUN))
@@ -52,17 +57,19 @@ class FusedLayout:
             greatest.value = greatest.value.max(e.where(wild, _WILD).where(zero, DEAD))
             return e.where(zero, DEAD)
 
-        share = 1 + self.paired
+        share = 2 if self.exponents == "paired" else 1
         with code.loop(0, RUN, share) as k:
-            word = element(k) & 0xFFFF | element(k + 1) << 16 if self.paired else element(k)
-            panel.plane("exponents")[(patch.k + k) // share * WIDTH + patch.row] = word
+            e = element(k)
+            stored = e.to(I16) if self.exponents == "plain" else e & 0xFFFF | (element(k + 1) if share > 1 else e) << 16
+            panel.plane("exponents")[(patch.k + k) // share * WIDTH + patch.row] = stored
         ranges = panel.plane("ranges") + (patch.k + patch.row // RUN * 2)
         ranges[0], ranges[1] = least.value.reduce("smin"), greatest.value.reduce("smax")
 
 
 def layouts(dp: Datapath) -> list[FusedLayout]:
     formats = [fmt for fmt in dp.inputs if isinstance(fmt, FloatFormat)]
-    return [FusedLayout(fmt, (dp.widen or fmt).emin, _paired(dp)) for fmt in formats]
+    ways = ("paired", "paired") if _paired(dp) else ("doubled", "plain")
+    return [FusedLayout(fmt, (dp.widen or fmt).emin, way) for fmt, way in zip(formats, ways, strict=True)]
 
 
 def _paired(dp: Datapath) -> bool:
@@ -134,8 +141,8 @@ class _Steps:
 
     def exponents(self, k: Value, row: Value, column: Value, height: int, lanes: int) -> list[Value]:
         """For each of `height` rows, the largest exponent of a product."""
-        code, share, element = self.code, 1 + self.paired, I16 if self.paired else I32
-        tops = [code.variable(code.constant(2 * DEAD, element, lanes * share)) for _ in range(height)]
+        code, share = self.code, 1 + self.paired
+        tops = [code.variable(code.constant(2 * DEAD, I16, lanes * share)) for _ in range(height)]
         unroll = math.gcd(self.dp.terms, _UNROLL * share)
         with code.loop(0, self.dp.terms, unroll) as term:
             first = self.position(k, term) // share * WIDTH
@@ -143,10 +150,10 @@ class _Steps:
             for word in range(unroll // share):
                 at = word * self.dp.interleave * WIDTH
                 for i, top in enumerate(tops):
-                    of_b = b.load(self.tile.partner(first + at, row, i), lanes).view(element)
-                    top.value = top.value.max(a[at + i].spread(lanes).view(element) + of_b)
+                    of_b = b.load(self.tile.partner(first + at, row, i), lanes).view(I16)
+                    top.value = top.value.max(a[at + i].spread(lanes * share // 2).view(I16) + of_b)
         if not self.paired:
-            return [top.value for top in tops]
+            return [top.value.to(I32) for top in tops]
         return [top.value.max((top.value.view(I32) << 16).view(I16)).view(I32) >> 16 for top in tops]
 
     def general(self, k: Value) -> None:
@@ -172,8 +179,7 @@ class _Steps:
         """An operand's true value, as float64."""
         value = panel.plane("values").load(k * WIDTH + row, lanes).to(F64)
         e = panel.plane("exponents").load(k // (1 + self.paired) * WIDTH + row, lanes)
-        if self.paired:
-            e = e << ((~k & 1) * 16).to(I32) >> 16
+        e = e << ((~k & 1) * 16).to(I32) >> 16 if self.paired else e.to(I16).to(I32)
         return value * numbers.power_of_two((e - e.max(-_HELD).min(_HELD)).max(-500), F64)
 
     def quick(self, k: Value) -> None:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from bittrue.cost.summary import INPUT_LEN, OUTPUT_LEN, speed_on_one_gpu
 from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
@@ -164,7 +165,19 @@ def _row(model: Any, candidate: Candidate, emulation: Emulation) -> dict[str, An
         "emulated": run.emulated,
         "escaped": run.escaped.total(),
         "notes": notes,
+        "estimate": _estimate(model, candidate) if emulation.gpu else None,
     }
+
+
+def _estimate(model: Any, candidate: Candidate) -> dict[str, Any]:
+    """Speed and energy on the real GPU; or, under "refusal", why the cost model cannot say."""
+    try:
+        speed = speed_on_one_gpu(
+            model.config.to_dict(), candidate.gpu, replace(candidate.recipe, dtype=candidate.dtype)
+        )
+    except BittrueError as error:
+        return {"refusal": str(error)}
+    return asdict(speed) | {"input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
 
 
 def _weight_bytes(model: Any, candidate: Candidate, emulation: Emulation) -> int:

@@ -27,7 +27,7 @@ class Route:
 
 
 def usual_dtype(gpu: Gpu | None) -> Format:
-    return el.BF16 if gpu is None or lookup.supports(gpu, (el.BF16, el.BF16)) else el.FP16
+    return next(fmt for fmt in (el.BF16, el.FP16, el.FP32) if gpu is None or lookup.supports(gpu, (fmt, fmt)))
 
 
 def route(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Route:

@@ -5,6 +5,7 @@ from typing import Any
 from bittrue.report.output import print_table, say
 
 _HEADERS = ("recipe", "gpu", ">perplexity", ">KL", ">95% interval", ">top-1", ">bits", ">MB", "evidence")
+_ESTIMATE_HEADERS = ("recipe", "gpu", ">decode tok/s", ">prefill tok/s", ">J/token", "bound", "basis")
 
 
 def print_comparison(result: dict[str, Any]) -> None:
@@ -18,6 +19,24 @@ def print_comparison(result: dict[str, Any]) -> None:
         say("An interval needs two windows or more.", "dim")
     for number, note in enumerate(notes, 1):
         say(f"[{number}] {note}")
+    _print_estimates([row for row in rows if row["estimate"]])
+
+
+def _print_estimates(rows: list[dict[str, Any]]) -> None:
+    if known := [row for row in rows if "refusal" not in row["estimate"]]:
+        sizes = known[0]["estimate"]
+        say(
+            f"\nEstimates for one GPU serving one request, {sizes['input_len']} tokens in and {sizes['output_len']} out\n"
+        )
+        print_table(_ESTIMATE_HEADERS, map(_estimate_cells, known))
+    for refusal in dict.fromkeys(row["estimate"]["refusal"] for row in rows if row not in known):
+        say(f"\nNo estimate of speed: {refusal}", "dim")
+
+
+def _estimate_cells(row: dict[str, Any]) -> tuple[str, ...]:
+    found = row["estimate"]
+    rates = (f"{found[f'{phase}_tokens_per_second']:,.0f}" for phase in ("decode", "prefill"))
+    return row["recipe"], row["gpu"], *rates, f"{found['joules_per_token']:.3g}", found["bound"], found["basis"]
 
 
 def _cells(row: dict[str, Any], notes: list[str]) -> tuple[str, ...]:

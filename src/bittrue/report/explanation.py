@@ -48,7 +48,7 @@ def print_dot(result: Row) -> None:
         say(f"running sum: {step['sum']!r}")
     say(f"\nExact result of the numbers as given: {result['exact']!r}\n", "bold")
     print_table(
-        ("format", "gpu", ">result", "code", ">error", ">relative", "evidence"),
+        ("format", "gpu", ">result", "code", ">error", ">pJ", "evidence"),
         (
             (
                 row["format"],
@@ -56,12 +56,13 @@ def print_dot(result: Row) -> None:
                 _number(row["result"]),
                 f"{row['code']:#010x}",
                 _number(row["error"], 3),
-                _relative(row),
+                _number(row["energy_pj"], 3),
                 row["evidence"],
             )
             for row in result["rows"]
         ),
     )
+    say("\npJ: an estimate of the arithmetic's energy at 45 nm.", "dim")
     for name, gpus in result["missing"].items():
         say(f"No {name} on {', '.join(gpus)}.", "dim")
 
