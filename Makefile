@@ -23,5 +23,6 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@

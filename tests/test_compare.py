@@ -69,7 +69,7 @@ def test_rows_carry_estimates_where_the_gpu_has_figures(run, folder):
     assert h100["estimate"]["joules_per_token"] > 0
     assert (kepler["dtype"], kepler["estimate"]["basis"]) == ("fp32", "extrapolated")
     assert (list(l4["estimate"]), ideal["estimate"]) == (["refusal"], None)
-    assert "J/token" in run(*arguments)
+    assert "J/tok" in run(*arguments)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import threading
 
 import pytest
@@ -281,6 +282,22 @@ def test_backward_is_refused_and_the_model_is_restored():
         model(torch.randn(3, 4)).sum().backward()
     model(torch.randn(3, 4)).sum().backward()
     assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_inside_the_block_is_an_ordinary_model(clone):
+    model, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    with bt.emulate(model, "mxfp4", gpu="b200"):
+        twin = clone(model)
+    twin.weight.data *= 2
+    assert torch.equal(twin(x), 2 * model(x))
+
+
+def test_a_float64_model_follows_the_recipe_too():
+    model, x = nn.Linear(32, 4, bias=False).double(), torch.randn(3, 32).double()
+    with bt.emulate(model, "mxfp4a16", gpu="b200") as run:
+        assert model(x).dtype == torch.float64
+    assert run.emulated == 1
 
 
 def test_blocks_do_not_nest():

@@ -113,6 +113,11 @@ def test_the_search_never_loses_to_max_or_octav(element, block):
     assert found["mse"] > max(found["max"] + 0.2, found["octav"] - 0.01)
 
 
+def test_the_search_also_wins_under_nested_scales():
+    x, scheme = GAUSSIAN[:64], bt.Scheme("nf4", 16, scale=bt.Scheme("uint4", "row"))
+    assert sqnr(bt.quantize(x, scheme, clip="mse"), x) > sqnr(bt.quantize(x, scheme), x) + 0.2
+
+
 @pytest.mark.parametrize("clip", ["octav", "mse", "four_over_six"])
 def test_clipping_keeps_zeros_and_marks_bad_blocks(clip):
     x = GAUSSIAN[:3, :40].copy()

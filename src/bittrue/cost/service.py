@@ -12,6 +12,8 @@ from bittrue.cost.forward import Pass
 from bittrue.cost.layout import Encoded, Layout, usable_bytes
 from bittrue.cost.schedule import PREFILL_TOKENS, Load, Server, Timing, cache_dtype
 
+_FAR_FROM_PEAK = 0.2  # kernels that reach less of either peak than this are too small to fill the GPU
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServingEstimate(Estimate):
@@ -106,7 +108,9 @@ class Service:
             doubts.append("No pipelined server's latency was timed.")
         bound = largest(parts)
         if bound in ("linear", "attention", "experts"):
-            bound = f"{bound} ({largest(load.decode.limits)})"
+            kernels = load.decode.linear + load.decode.attention + load.decode.experts
+            limit = largest(load.decode.limits | {"latency": _FAR_FROM_PEAK * kernels})
+            bound = f"{bound} ({limit})"
         remarks = [*self.encoded.remarks, *board_remarks(self.chip, self.encoded.operands[0])]
         if running < concurrency:
             starved = running < server.capacity

@@ -81,8 +81,8 @@ def multiply(a: Prepared, b: Prepared, c: NDArray[Any] | None, dp: Datapath, ord
         raise BittrueError("Parts of a saturating sum cannot be added afterwards; use split_k=1.")
     late = epilogue.has_scales(a, b)
     out = el.FP32 if dp.kind == "integer" and (late or a.chain_block or b.chain_block) else dp.accumulate
-    c_emin = el.FP16.emin if c is not None and c.dtype == np.float16 else el.FP32.emin
-    c = None if c is None else _in_accumulator(c, out)
+    c, c_format = (None, out) if c is None else _in_accumulator(c, out)
+    c_emin = (el.FP16 if c_format == el.FP16 else el.FP32).emin
     y = accumulate(a, b, None if late else c, c_emin, dp, order)
     if late:
         y = epilogue.apply_scales(y, a, b)
@@ -136,15 +136,16 @@ def _addend(c: Array, shape: tuple[int, ...], a: Side, b: Side) -> NDArray[Any]:
     return whole.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
 
 
-def _in_accumulator(c: NDArray[Any], accumulator: Format) -> NDArray[Any]:
+def _in_accumulator(c: NDArray[Any], accumulator: Format) -> tuple[NDArray[Any], Format]:
+    """c's values, and the format that holds them: its own if that is a float of up to 32 bits."""
     if accumulator == el.INT32:
         values = floats(c)
         if not np.all((values == np.trunc(values)) & (values >= -(2**31)) & (values < 2**31)):
             raise BittrueError("An int32 accumulator needs a c of whole numbers that fit 32 bits.")
-        return values.astype(np.int32)
+        return values.astype(np.int32), accumulator
     if isinstance(fmt := format_of(c), FloatFormat) and fmt.fits_float32:
-        return floats(c)
-    return values_of(codes_of(c, accumulator, overflow="ieee"), accumulator)
+        return floats(c), fmt
+    return values_of(codes_of(c, accumulator, overflow="ieee"), accumulator), accumulator
 
 
 def _with_own_schemes(pair: Pair, a: Side, b: Side) -> Pair:

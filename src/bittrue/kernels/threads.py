@@ -5,6 +5,7 @@ where torch is loaded, kernels run on those very threads.
 """
 
 import ctypes
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def run(function: Callable[[int], None], words: NDArray[Any], tasks: int) -> Non
     threads, address = count(), words.ctypes.data
     if min(threads, tasks) <= 1:
         function(address)
-    elif "torch" in sys.modules and not _forked and (parallel := _openmp()):
+    elif "torch" in sys.modules and not (_forked or multiprocessing.parent_process()) and (parallel := _openmp()):
         parallel(function, ctypes.c_void_p(address), threads, 0)
     else:
         helpers: list[Future[None]] = []

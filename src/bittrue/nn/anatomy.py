@@ -30,7 +30,11 @@ class Anatomy:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model, self.modules = model, dict(model.named_modules())
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        self._heads = [name for name, module in self.modules.items() if name in _HEADS or module is head]
+        self._heads = [
+            name
+            for name, module in self.modules.items()
+            if name in _HEADS or name.endswith(".lm_head") or module is head
+        ]
         self._addresses: list[int] = []
         self._parameters: list[tuple[str, torch.nn.Parameter]] = []
         self._copies: list[tuple[weakref.ref[Tensor], Weight]] = []

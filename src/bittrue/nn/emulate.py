@@ -31,6 +31,8 @@ class Emulation:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise BittrueError(f"emulate takes a torch.nn.Module, not {type(model).__name__}; wrap it in one.")
+        if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
+            raise BittrueError("Some of the model's weights are lazy or on the meta device; load it, and run it once.")
         self.run, self.recipe, self.gpu = Run(), recipe, get_device(gpu)
         self.products = Products(Anatomy(model), recipe, self.gpu, dtype or recipe.dtype, fallback, self.run)
 

@@ -1,12 +1,13 @@
 """Catching a model's matrix products as it runs, and noticing any that get away."""
 
 import inspect
+import operator
 import re
 import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,7 +35,6 @@ _OPAQUE = F.multi_head_attention_forward
 _OPENED = types.FunctionType(
     _OPAQUE.__code__, _OPAQUE.__globals__ | {"has_torch_function": lambda _: False}, None, _OPAQUE.__defaults__
 )
-_MARK = "_bittrue_forward"
 
 
 class _Thread(threading.local):
@@ -52,7 +52,7 @@ class Interceptor:
     def attached(self) -> Iterator[None]:
         """Give each module a forward that says its name, and take it away again."""
         modules = self.anatomy.modules
-        if any(hasattr(vars(module).get("forward"), _MARK) for module in modules.values()):
+        if any(isinstance(vars(module).get("forward"), _Forward) for module in modules.values()):
             raise BittrueError("This model is being emulated already; end that block first.")
         with ExitStack() as undo:
             for name, module in modules.items():
@@ -63,25 +63,21 @@ class Interceptor:
                     undo.callback(own.pop, "forward", None)
                 else:  # a scripted container
                     continue
-                own["forward"] = self._named(name, module.forward)
+                own["forward"] = _Forward(self, name, module.forward)
             yield
 
-    def _named(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(forward)
-        def named(*args: Any, **kwargs: Any) -> Any:
-            modules = self.thread.modules
-            modules.append(name)
-            try:
-                if len(modules) > 1:
-                    return forward(*args, **kwargs)
-                self._begin()
-                with _Lowering(self), _Audit(self):
-                    return forward(*args, **kwargs)
-            finally:
-                modules.pop()
-
-        setattr(named, _MARK, True)
-        return named
+    def inside(self, name: str, forward: Callable[[], Any]) -> Any:
+        """Run one module's forward. The outermost turns the modes on, for its own thread."""
+        modules = self.thread.modules
+        modules.append(name)
+        try:
+            if len(modules) > 1:
+                return forward()
+            self._begin()
+            with _Lowering(self), _Audit(self):
+                return forward()
+        finally:
+            modules.pop()
 
     def _begin(self) -> None:
         if self.anatomy.index():
@@ -118,6 +114,23 @@ class Interceptor:
 
 
 _signature = cache(inspect.signature)
+
+
+class _Forward:
+    def __init__(self, interceptor: Interceptor, name: str, forward: Callable[..., Any]) -> None:
+        self.interceptor, self.name, self.__wrapped__ = interceptor, name, forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.interceptor.inside(self.name, partial(self.__wrapped__, *args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__deepcopy__":
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module that is copied or pickled gets its own plain forward, and not one tied to the original."""
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 class _Lowering(TorchFunctionMode):

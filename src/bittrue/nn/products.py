@@ -69,7 +69,7 @@ class Products:
         site = call.module, weight.name if weight else op
         if self.observing and op != "matmul" and x.numel():
             self.static_amax[site] = max(self.static_amax.get(site, 0.0), x.abs().max().item())
-        if call.dtype == torch.float64 or (rule is None and wide == el.FP32):
+        if rule is None and (wide == el.FP32 or call.dtype == torch.float64):
             self.run.native += 1
             self._note_weight(weight, op, 8 * call.dtype.itemsize)
             kind = torch.promote_types(call.dtype, torch.float32)

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme, get_scheme
@@ -63,7 +64,16 @@ def _scaling(blocks: Blocks, clip: str, amax: float | None) -> Scaling:
         return clipping.four_over_six(blocks, top)
     if clip == "max":
         return choose(blocks.amax)
-    return choose(clipping.octav(blocks) if clip == "octav" else clipping.least_squares(blocks, choose))
+    if clip == "octav":
+        return choose(clipping.octav(blocks))
+    if isinstance(blocks.scheme.scale, Scheme):  # Outer scales that moved would spoil the other blocks' choices.
+        choose = partial(choose, quantize=partial(_under_scales_of, choose(blocks.amax).stored))
+    return choose(clipping.least_squares(blocks, choose))
+
+
+def _under_scales_of(like: Quantized, x: NDArray[Any], scheme: Scheme) -> Quantized:
+    packed = Blocks(as_rows(x), x.shape, like.scheme).encode(Scaling(None, like.scale_values(), divide=True))
+    return replace(like, packed=packed.reshape(like.packed.shape))
 
 
 def _checked_amax(amax: Any, scheme: Scheme) -> float | None:

@@ -5,7 +5,7 @@ from typing import Any
 from bittrue.report.output import print_table, say
 
 _HEADERS = ("recipe", "gpu", ">perplexity", ">KL", ">95% interval", ">top-1", ">bits", ">MB", "evidence")
-_ESTIMATE_HEADERS = ("recipe", "gpu", ">decode tok/s", ">prefill tok/s", ">J/token", "bound", "basis")
+_ESTIMATE_HEADERS = ("recipe", "gpu", ">decode tok/s", ">prefill tok/s", ">J/tok", "bound", "basis")
 
 
 def print_comparison(result: dict[str, Any]) -> None:
@@ -24,9 +24,10 @@ def print_comparison(result: dict[str, Any]) -> None:
 
 def _print_estimates(rows: list[dict[str, Any]]) -> None:
     if known := [row for row in rows if "refusal" not in row["estimate"]]:
-        sizes = known[0]["estimate"]
         say(
-            f"\nEstimates for one GPU serving one request, {sizes['input_len']} tokens in and {sizes['output_len']} out\n"
+            "\nEstimates for one request on one GPU, {input_len} tokens in and {output_len} out\n".format(
+                **known[0]["estimate"]
+            )
         )
         print_table(_ESTIMATE_HEADERS, map(_estimate_cells, known))
     for refusal in dict.fromkeys(row["estimate"]["refusal"] for row in rows if row not in known):
