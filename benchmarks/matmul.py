@@ -51,16 +51,18 @@ def against_native(size: int = 2048) -> None:
 
 def sparse_against_dense(size: int = 2048) -> None:
     a, b = torch.randn(2, size, size)
-    print(f"\n{size} cubed, sparse\n{'':24}{'speed-up':>8}")
+    cases = {}
     for gpu, dtype in (("a100", torch.half), ("b200", torch.bfloat16), ("b200", torch.float8_e4m3fn)):
         left, right = a.to(dtype), b.to(dtype)
-        times = [seconds(partial(bt.matmul, x, right, gpu=gpu)) for x in (left, bt.sparsify(left, prune=True))]
-        print(f"{gpu + ' ' + str(dtype).removeprefix('torch.'):24}{times[0] / times[1]:8.2f}")
-    for scheme, block in (("mxfp8", 64), ("nvfp4", 32), ("int8", None)):
+        cases[gpu, str(dtype).removeprefix("torch.")] = (left, right), (bt.sparsify(left, prune=True), right)
+    for scheme, block in (("mxfp8", 64), ("mxfp4", 64), ("nvfp4", 32), ("int8", None)):
         dense = bt.quantize(a, scheme), bt.quantize(b, scheme, axis=0)
-        sparse = bt.sparsify(a, scheme, prune=True), bt.quantize(b, scheme, axis=0, block=block)
-        times = [seconds(partial(bt.matmul, *operands, gpu="b200")) for operands in (dense, sparse)]
-        print(f"{'b200 ' + scheme:24}{times[0] / times[1]:8.2f}")
+        cases["b200", scheme] = dense, (bt.sparsify(a, scheme, prune=True), bt.quantize(b, scheme, axis=0, block=block))
+    print(f"\n{size} cubed, sparse\n{'':24}{'speed-up':>8}")
+    for (gpu, name), both in cases.items():  # in turns, so that a busy spell slows both
+        turns = [[seconds(partial(bt.matmul, *operands, gpu=gpu), 2) for operands in both] for _ in range(4)]
+        dense_seconds, sparse_seconds = np.min(turns, 0)
+        print(f"{gpu + ' ' + name:24}{dense_seconds / sparse_seconds:8.2f}")
 
 
 def with_mmasim(a: torch.Tensor, b: torch.Tensor, types: str) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch
 
 import bittrue as bt
 from bittrue.formats import elements as el
+from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.gpus import GPUS
 from bittrue.kernels import fused, jit, matmul, panels
 from bittrue.kernels.target import Target
@@ -122,6 +123,22 @@ def test_the_edges_of_the_quick_path(exponent):
         a[:, 32:48] = 0
         fast, slow = (bt.matmul(a, b, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
         assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("spread", range(0, 22, 3))
+def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
+    """Full blocks build a large sum, and then small ones lie just above or below where it cuts."""
+    rng, record = np.random.default_rng(spread), SCHEMES[scheme]
+    for align_bits in (35, 28, 20, 12):
+        dp, sides = replace(bt.datapath("b200", scheme), align_bits=align_bits), []
+        for _ in "ab":
+            codes = np.concatenate([np.full((3, 128), 7), rng.integers(0, 16, (3, 128))], 1)
+            sizes = np.repeat([2.0**6, 2.0 ** (6 - spread / 2)], 128 // record.block) * rng.uniform(
+                1, 2, (3, 256 // record.block)
+            )
+            sides.append(bt.Quantized.from_codes(scheme, codes, bt.encode(sizes, record.scale)))
+        assert_same_bits(*(bt.matmul(sides[0], sides[1].T, datapath=dp, backend=name) for name in ("cpu", "reference")))
 
 
 @pytest.mark.parametrize("inputs", ["fp16", "bf16", "mxfp8"])

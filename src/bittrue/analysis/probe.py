@@ -212,9 +212,9 @@ def _constructed(subject: _Subject, dp: Datapath) -> list[_Seen]:
         c[16:28] = np.where(near == 0, c[16:28], -floats(natural(codes_of(near, total), total)))
         seen += _observe(subject, dp, a, b, c)
     # A full step of like products carries as far as any sum can, and so rounds if any does.
-    a, b = (abs(subject.draw(fmt, np.zeros((12, dp.k)), simple=0)) for fmt in subject.formats)
-    a[::2] *= -1
-    return seen + _observe(subject, dp, a, b, subject.draw(total, np.zeros((12, 12)), simple=0))
+    left, right = (abs(subject.draw(fmt, np.zeros((12, dp.k)), simple=0)) for fmt in subject.formats)
+    left[::2] *= -1
+    return seen + _observe(subject, dp, left, right, subject.draw(total, np.zeros((12, 12)), simple=0))
 
 
 def _faint(subject: _Subject, dp: Datapath) -> list[_Seen]:

@@ -21,6 +21,7 @@ from bittrue.kernels import matmul as kernels
 from bittrue.reference import matmul as reference
 
 _BACKENDS = {"auto": kernels.multiply, "cpu": kernels.multiply, "reference": reference.multiply}
+_LONG_STEP = 64
 _PLAIN = Library(split_tile=64)  # the usual k tile of cuBLAS's 16-bit kernels
 
 
@@ -82,6 +83,8 @@ def _chains(a: Prepared, b: Prepared, dp: Datapath, every: int | None) -> tuple[
         exact = dp.kind in ("integer", "log") and not dp.saturate
         if exact or (dp.kind == "fused" and dp.interleave == 1 and every < dp.k):  # one short step, padded with zeros
             dp = replace(dp, terms=math.gcd(every, dp.terms) if exact else every)
+    elif dp.kind == "integer" and not dp.saturate and left.k >= _LONG_STEP:
+        dp = replace(dp, terms=_LONG_STEP)  # A sum that wraps has no order, and longer steps are quicker.
     if every and (dp.accumulate == el.FP64 or (dp.kind == "integer" and not blocks)):
         raise BittrueError(f"A {dp.accumulate} sum cannot be promoted to fp32; drop promote_every or the block scales.")
     if every and every % dp.k:

@@ -17,7 +17,7 @@ _NONE = -600  # the exponent of a sum with no live product
 
 
 def layouts(dp: Datapath) -> list[PlainLayout]:
-    return [PlainLayout(fmt, wide=True) for fmt in dp.inputs]
+    return [PlainLayout(fmt, 64) for fmt in dp.inputs]
 
 
 def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:

@@ -14,12 +14,11 @@ from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH, Panel, Patch
 from bittrue.kernels.storage import RUN
-from bittrue.kernels.tile import DEAD, Tile, convert, cut, top_exponent
+from bittrue.kernels.tile import DEAD, RANGES, WILD, Tile, convert, cut, note_range, top_exponent
 from bittrue.kernels.values import BOOL, F32, F64, I16, I32, Type, Value
 
 _HELD = 100  # A panel's floats have their exponent clamped to plus or minus this; the true one lies beside them.
 _HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
-_WILD = 1 << 14  # marks a patch that only the general path can read
 _UNROLL = 4
 
 
@@ -38,7 +37,7 @@ class FusedLayout:
     @property
     def planes(self) -> dict[str, tuple[Type, int]]:
         exponents = {"paired": (I32, 2 * WIDTH), "doubled": (I32, 4 * WIDTH), "plain": (I16, 2 * WIDTH)}[self.exponents]
-        return {"values": (F32, 4 * WIDTH), "exponents": exponents, "ranges": (I32, 4)}
+        return {"values": (F32, 4 * WIDTH), "exponents": exponents, "ranges": RANGES}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         least, greatest = code.variable(code.constant(-DEAD, I32, RUN)), code.variable(code.constant(DEAD, I32, RUN))
@@ -54,7 +53,7 @@ class FusedLayout:
             panel.plane("values")[(patch.k + k) * WIDTH + patch.row] = significand * numbers.power_of_two(held, F32)
             wild = held.ne(e) | ~(abs(significand) < math.inf)
             least.value = least.value.min(e.where(zero, -DEAD))
-            greatest.value = greatest.value.max(e.where(wild, _WILD).where(zero, DEAD))
+            greatest.value = greatest.value.max(e.where(wild, WILD).where(zero, DEAD))
             return e.where(zero, DEAD)
 
         share = 2 if self.exponents == "paired" else 1
@@ -62,8 +61,7 @@ class FusedLayout:
             e = element(k)
             stored = e.to(I16) if self.exponents == "plain" else e & 0xFFFF | (element(k + 1) if share > 1 else e) << 16
             panel.plane("exponents")[(patch.k + k) // share * WIDTH + patch.row] = stored
-        ranges = panel.plane("ranges") + (patch.k + patch.row // RUN * 2)
-        ranges[0], ranges[1] = least.value.reduce("smin"), greatest.value.reduce("smax")
+        note_range(panel, patch, least.value, greatest.value)
 
 
 def layouts(dp: Datapath) -> list[FusedLayout]:
@@ -115,24 +113,13 @@ class _Steps:
         if not has_quick_path(self.dp):
             self.general(k + offset)
             return
-        least_a, greatest_a = self.range(self.tile.a, k, 1)
-        least_b, greatest_b = self.range(self.tile.b, k, 2 if self.dp.sparsity else 1)
-        exact = (least_a + least_b >= self.lowest) & (greatest_a + greatest_b <= _HIGHEST) & ~self.wild.value
+        least, greatest = self.tile.exponent_range(k)
+        exact = (least >= self.lowest) & (greatest <= _HIGHEST) & ~self.wild.value
         with self.code.either(exact) as (quick, general):
             with quick:
                 self.quick(k + offset)
             with general:
                 self.general(k + offset)
-
-    def range(self, panel: Panel, k: Value, span: int) -> tuple[Value, Value]:
-        """The least and greatest exponent in the patches that this instruction reads."""
-        least, greatest = self.code.constant(-DEAD, I32), self.code.constant(DEAD, I32)
-        length = self.dp.k * span  # A sparse group never straddles two patches.
-        aligned = length % RUN == 0 or RUN % length == 0
-        for at in (*range(0, length, RUN), *([] if aligned else [length - 1])):
-            ranges = panel.plane("ranges") + (k * span + at) // RUN * RUN
-            least, greatest = least.min(ranges[0]).min(ranges[2]), greatest.max(ranges[1]).max(ranges[3])
-        return least, greatest
 
     def position(self, k: Value, term: Value, later: int = 0) -> Value:
         """The k of a step's term number `term + later`. Interleaved steps take every so many pairs."""

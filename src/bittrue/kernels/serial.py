@@ -9,22 +9,23 @@ from bittrue.kernels.code import Code
 from bittrue.kernels.panels import WIDTH, Panel, Patch
 from bittrue.kernels.storage import RUN
 from bittrue.kernels.tile import Tile
-from bittrue.kernels.values import F32, F64, I32, I64, Type, Value
+from bittrue.kernels.values import F32, F64, I16, I32, I64, Type, Value
 
 
 @dataclass(frozen=True)
 class PlainLayout:
     fmt: Format
-    wide: bool
+    bits: int  # of each float; 16 keeps the upper half of a float32
 
     @property
     def planes(self) -> dict[str, tuple[Type, int]]:
-        return {"values": (F64, 8 * WIDTH) if self.wide else (F32, 4 * WIDTH)}
+        return {"values": ({16: I16, 32: F32, 64: F64}[self.bits], self.bits // 8 * WIDTH)}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         values = panel.plane("values")
         with code.loop(0, RUN) as k:
-            values[(patch.k + k) * WIDTH + patch.row] = numbers.decode(patch.at(k), self.fmt).to(values.element)
+            x = numbers.decode(patch.at(k), self.fmt)
+            values[(patch.k + k) * WIDTH + patch.row] = (x.bits >> 16 if self.bits == 16 else x).to(values.element)
 
 
 def needs_float64(dp: Datapath) -> bool:
@@ -35,7 +36,13 @@ def needs_float64(dp: Datapath) -> bool:
 
 
 def layouts(dp: Datapath) -> list[PlainLayout]:
-    return [PlainLayout(fmt, needs_float64(dp)) for fmt in dp.inputs]
+    """Each row of a sparse A loads its own elements of B, so those are halved where that loses nothing."""
+    a, b = dp.inputs
+    bits = 64 if needs_float64(dp) else 32
+    return [
+        PlainLayout(a, bits),
+        PlainLayout(b, 16 if dp.sparsity and bits == 32 and dp.kind == "integer" and b.bits <= 8 else bits),
+    ]
 
 
 def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
@@ -51,8 +58,13 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
             at = k * WIDTH
             for i, total in enumerate(sums):
                 left, right = (a + (at + row))[i], (b + column).load(tile.partner(at, row, i), lanes)
+                if b.element == I16:  # the even lanes, then the odd ones
+                    words = right.view(I32)
+                    right = (words << 16).shuffle(range(lanes), words & -(1 << 16)).view(F32)
                 total.value = left.call("fmuladd" if dp.kind == "integer" else "fma", right, total.value)
         for i, total in enumerate(sums):
+            if b.element == I16:
+                total.value = total.value.shuffle([lane // 2 + lane % 2 * lanes // 2 for lane in range(lanes)])
             acc[i * WIDTH] = _add(total.value, acc.load(i * WIDTH, lanes), dp) if from_zero else total.value
 
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from bittrue.hardware.datapath import Datapath
 from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
-from bittrue.kernels.panels import WIDTH, Panel
-from bittrue.kernels.values import F32, F64, I64, Value
+from bittrue.kernels.panels import WIDTH, Panel, Patch
+from bittrue.kernels.storage import RUN
+from bittrue.kernels.values import F32, F64, I32, I64, Value
 
 DEAD = -8192  # the exponent of a zero: no sum with it can set the alignment, and two of them fit 16 bits
+WILD = 1 << 14  # a greatest exponent that marks a patch which only a general path can read
+RANGES = I32, 4  # the plane that holds each patch's least and greatest exponent
 _LEAST = -600  # below the exponent of every product, and far inside float64's range
 
 
@@ -34,8 +37,26 @@ class Tile:
         """Where B's elements lie for those of A's row `row + i` at `at`, which is k * WIDTH."""
         return (self.a.plane("partners") + (at + row))[i].to(I64, unsigned=True) if self.dp.sparsity else at
 
+    def exponent_range(self, k: Value) -> tuple[Value, Value]:
+        """Bounds on the exponent of any live product in the instruction that starts at `k`."""
+        bounds = []
+        for panel, span in ((self.a, 1), (self.b, 2 if self.dp.sparsity else 1)):
+            least, greatest = self.code.constant(-DEAD, I32), self.code.constant(DEAD, I32)
+            length = self.dp.k * span  # A sparse group never straddles two patches.
+            aligned = length % RUN == 0 or RUN % length == 0
+            for at in (*range(0, length, RUN), *([] if aligned else [length - 1])):
+                ranges = panel.plane("ranges") + (k * span + at) // RUN * RUN
+                least, greatest = least.min(ranges[0]).min(ranges[2]), greatest.max(ranges[1]).max(ranges[3])
+            bounds.append((least, greatest))
+        return bounds[0][0] + bounds[1][0], bounds[0][1] + bounds[1][1]
+
     def at(self, row: Value, column: Value) -> Memory:
         return self.acc + (row * WIDTH + column)
+
+
+def note_range(panel: Panel, patch: Patch, least: Value, greatest: Value) -> None:
+    ranges = panel.plane("ranges") + (patch.k + patch.row // RUN * 2)
+    ranges[0], ranges[1] = least.reduce("smin"), greatest.reduce("smax")
 
 
 def top_exponent(products: Value, c: Value, c_emin: Value | int, dp: Datapath) -> Value:
