@@ -192,7 +192,7 @@ def test_help_and_listings_import_nothing_heavy():
 
 
 def test_listings(run):
-    gpus = {row["gpu"]: row["formats"] for row in json.loads(run("gpus", "--json"))}
+    gpus = {row["gpu"]: row["formats"] for row in json.loads(run("gpus", "--json"))["rows"]}
     assert (gpus["v100"], gpus["b300"]["nvfp4"]) == ({"fp16": "captured"}, "assumed")
     assert "rtx5090" in run("gpus")
     assert "wgmma.k32" in run("gpus", "hopper")

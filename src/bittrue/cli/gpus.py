@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from bittrue.cli.options import Json
-from bittrue.report.catalogue import gpu_rows, instruction_rows, print_gpus, print_instructions
+from bittrue.report.catalogue import VERSION, gpu_rows, instruction_rows, print_gpus, print_instructions
 from bittrue.report.output import print_json
 
 
@@ -15,6 +15,10 @@ def gpus(
 ) -> None:
     """List the GPUs, and the formats that each multiplies."""
     if gpu is None:
-        (print_json if as_json else print_gpus)(gpu_rows())
+        rows, show = gpu_rows(), print_gpus
     else:
-        (print_json if as_json else print_instructions)(instruction_rows(gpu))
+        rows, show = instruction_rows(gpu), print_instructions
+    if as_json:
+        print_json({"version": VERSION, "rows": rows})
+    else:
+        show(rows)

@@ -1,6 +1,7 @@
 """The packed FP4 step: a group of 16 products is an exact dot product of bytes, and only whole groups are aligned."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from bittrue.formats.elements import E2M1, FP32
 from bittrue.hardware.datapath import GROUP, Datapath
@@ -8,9 +9,10 @@ from bittrue.kernels import numbers
 from bittrue.kernels.code import Code
 from bittrue.kernels.panels import WIDTH, Panel, Patch
 from bittrue.kernels.tile import DEAD, RANGES, WILD, Tile, convert, cut, note_range, top_exponent
-from bittrue.kernels.values import F32, F64, I8, I16, I32, Type, Value, typed
+from bittrue.kernels.values import F32, F64, I8, I16, I32, I64, Type, Value, typed
 
 _WORDS = GROUP // 4
+_CHOICES = [(i, j) for j in range(4) for i in range(j)]  # of two pairs among four
 _RANGE = 120  # The quick path keeps to exponents within this, where float32 is normal.
 _LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
 
@@ -19,32 +21,38 @@ _LIFT = 12  # An element is held as twice its value. B's are lifted by this, as 
 class GroupedLayout:
     """Four elements to a word. For each group: its scale, that scale's exponent, and which elements are not zero.
 
-    A sparse operand gets its zeros back, so its groups are twice as long: the bytes cost less than the alignment.
+    Under 4:8 sparsity a word of A is the two pairs that it keeps of eight elements. B then holds a word for each of the
+    six ways to choose them, and A says which is its partner.
     """
 
-    lifted: bool
-    span: int = 1
+    side: str
+    sparse: bool
 
     @property
     def planes(self) -> dict[str, tuple[Type, int]]:
-        word = I32, 4 * WIDTH // GROUP
-        scales = F64, 8 * WIDTH // GROUP
-        words = dict.fromkeys(("exponents", "live", "offsets"), word)
-        return {"bytes": (I32, WIDTH * self.span), "scales": scales, **words, "ranges": RANGES}
+        per_group = dict.fromkeys(("exponents", "live", "offsets"), (I32, 4 * WIDTH // GROUP))
+        words = {"bytes": (I32, WIDTH * (3 if self.sparse and self.side == "b" else 1))}
+        partners = {"partners": (I32, WIDTH)} if self.sparse and self.side == "a" else {}
+        return {**words, **partners, "scales": (F64, 8 * WIDTH // GROUP), **per_group, "ranges": RANGES}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         assert patch.scale
-        live = total = zero = code.constant(0, I32, GROUP)
-        for quad in range(_WORDS):
-            words = [zero] * self.span
-            for k in range(4 * quad, 4 * quad + 4):
-                whole = (numbers.decode(patch.at(k), E2M1) * 2).to(I32)
-                place = patch.positions.load(k * GROUP, GROUP) if self.span > 1 else zero + k % 4
-                byte = (whole + _LIFT * self.lifted & 0xFF) << (place & 3) * 8
-                words = [word | byte.where((place >> 2).ne(i), 0) for i, word in enumerate(words)]
-                live, total = live | whole.ne(0).to(I32) << place + 4 * quad * self.span, total + whole
-            for i, word in enumerate(words):
-                panel.plane("bytes")[((patch.k // 4 + quad) * self.span + i) * WIDTH + patch.row] = word
+        wholes = [(numbers.decode(patch.at(k), E2M1) * 2).to(I32) for k in range(GROUP)]
+        held = [whole + _LIFT if self.side == "b" else whole & 0xFF for whole in wholes]
+        pairs = [held[k] | held[k + 1] << 8 for k in range(0, GROUP, 2)]
+        choices = _CHOICES if self.sparse and self.side == "b" else [(0, 1), (2, 3)]
+        words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in choices]
+        for i, word in enumerate(words):
+            panel.plane("bytes")[(patch.k // GROUP * len(words) + i) * WIDTH + patch.row] = word
+        places: list[Value | int] = list(range(GROUP))
+        if self.sparse and self.side == "a":
+            positions = [patch.positions.load(k * GROUP, GROUP) for k in range(GROUP)]
+            places = [position + k // 4 * 8 for k, position in enumerate(positions)]
+            for i in range(_WORDS):
+                low, high, word_number = positions[4 * i] >> 1, positions[4 * i + 2] >> 1, patch.k // 4 + i
+                choice = (high * (high - 1) >> 1) + low + word_number.to(I32) * len(_CHOICES)
+                panel.plane("partners")[word_number * WIDTH + patch.row] = choice * WIDTH
+        live = reduce(Value.__or__, (whole.ne(0).to(I32) << at for whole, at in zip(wholes, places, strict=True)))
         significand, e = patch.scale
         at = patch.k // GROUP * WIDTH + patch.row
         panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
@@ -53,11 +61,13 @@ class GroupedLayout:
         note_range(
             panel, patch, e.where(live.eq(0), -DEAD), e.where(live.eq(0), DEAD).where(significand.ne(significand), WILD)
         )
-        panel.plane("offsets")[at] = total * -_LIFT  # takes the other side's lift out of a dot product
+        panel.plane("offsets")[at] = (
+            reduce(Value.__add__, wholes) * -_LIFT
+        )  # takes the other side's lift out of a dot product
 
 
 def layouts(dp: Datapath) -> list[GroupedLayout]:
-    return [GroupedLayout(lifted=False, span=2 if dp.sparsity else 1), GroupedLayout(lifted=True)]
+    return [GroupedLayout(side, bool(dp.sparsity)) for side in "ab"]
 
 
 def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
@@ -102,30 +112,31 @@ class _Step:
 
     def term(self, row: Value, column: Value, groups: range) -> tuple[Value, Value]:
         """The dot product of groups that share their scales, and the product of those scales."""
-        dot, words = self.tile.code.constant(0, I32), _WORDS * self.span
-        for group in groups:
-            dot += self.of_a("offsets", row, group)
-        pairs = [
-            (self.of_b("bytes", column, word, _WORDS), self.of_a("bytes", row, word, words).spread(self.lanes))
-            for word in range(groups.start * words, groups.stop * words)
-        ]
+        dot, pairs = reduce(Value.__add__, (self.of_a("offsets", row, group) for group in groups)), []
+        for word in range(groups.start * _WORDS, groups.stop * _WORDS):
+            if self.dp.sparsity:
+                partner = self.of_a("partners", row, word, _WORDS).to(I64, unsigned=True)
+                right = (self.tile.b.plane("bytes") + column).load(partner, self.lanes)
+            else:
+                right = self.of_b("bytes", column, word, _WORDS)
+            pairs.append((right, self.of_a("bytes", row, word, _WORDS).spread(self.lanes)))
         scales = self.of_a("scales", row, groups.start) * self.of_b("scales", column, groups.start * self.span)
         return _byte_dot(self.tile.code, dot.spread(self.lanes), pairs).to(F64), scales
 
     def quick(self) -> None:
         """The exact sum, cut to the result's width."""
-        dp, height = self.dp, self.tile.code.target.registers // 8
+        dp, height = self.dp, self.tile.code.target.registers // 16
         together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
         dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
-        with self.tile.blocks(height, self.lanes) as (top, column):
-            rows = [top + i for i in range(height)]
-            totals = [self.tile.at(row, column).load(0, self.lanes).to(F64) for row in rows]
+        with self.tile.blocks(height, 2 * self.lanes) as (top, left):
+            spots = [(top + i, left + j * self.lanes) for i in range(height) for j in range(2)]
+            totals = [self.tile.at(*spot).load(0, self.lanes).to(F64) for spot in spots]
             for group in range(0, dp.terms // GROUP, together):
-                for i, row in enumerate(rows):
-                    dot, scales = self.term(row, column, range(group, group + together))
+                for i, spot in enumerate(spots):
+                    dot, scales = self.term(*spot, range(group, group + together))
                     totals[i] = dot.call("fmuladd", scales, totals[i])
-            for row, total in zip(rows, totals, strict=True):
-                self.tile.at(row, column)[0] = (total.bits & -1 << dropped).view(F64).to(F32)
+            for spot, total in zip(spots, totals, strict=True):
+                self.tile.at(*spot)[0] = (total.bits & -1 << dropped).view(F64).to(F32)
 
     def general(self, c_emin: Value) -> None:
         dp, span, groups = self.dp, self.span, range(self.dp.terms // GROUP)

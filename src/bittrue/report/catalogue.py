@@ -11,6 +11,7 @@ from bittrue.hardware.gpus import GPUS
 from bittrue.recipes.recipe import RECIPES
 from bittrue.report.output import print_table, say
 
+VERSION = 1
 Row = dict[str, Any]
 _SHOWN = ("fp16", "bf16", "tf32", "fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4")
 
@@ -69,7 +70,7 @@ def print_instructions(rows: list[Row]) -> None:
     print_table(("instruction", "inputs", "sum", ">terms", ">bits kept", "evidence"), map(cells, rows))
 
 
-def format_tables() -> dict[str, list[Row]]:
+def format_tables() -> Row:
     formats = [
         {
             "name": name,
@@ -89,7 +90,7 @@ def format_tables() -> dict[str, list[Row]]:
         {"name": name, "weights": _operand(r.rules[0].weights), "activations": _operand(r.rules[0].activations)}
         for name, r in RECIPES.items()
     ]
-    return {"formats": formats, "schemes": schemes, "recipes": recipes}
+    return {"version": VERSION, "formats": formats, "schemes": schemes, "recipes": recipes}
 
 
 def _block(scheme: Scheme) -> str:
@@ -97,6 +98,8 @@ def _block(scheme: Scheme) -> str:
 
 
 def _scale(scheme: Scheme) -> str:
+    if isinstance(scheme.scale, Scheme):
+        return f"{scheme.scale.element} x {_scale(scheme.scale)}"
     return scheme.scale.name + (" x fp32" if scheme.global_scale else "")
 
 
@@ -106,7 +109,7 @@ def _operand(encoding: Encoding | None) -> str:
     return str(encoding or "wide")
 
 
-def print_formats(tables: dict[str, list[Row]]) -> None:
+def print_formats(tables: Row) -> None:
     def limits(row: Row) -> tuple[object, ...]:
         specials = " ".join(word for word in ("infinity", "nan") if row[word])
         return row["name"], row["bits"], f"{row['max']:.6g}", f"{row['smallest']:.6g}", specials
