@@ -1,5 +1,6 @@
 """The packed FP4 step: a group of 16 products is an exact dot product of bytes, and only whole groups are aligned."""
 
+import operator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -52,7 +53,7 @@ class GroupedLayout:
                 low, high, word_number = positions[4 * i] >> 1, positions[4 * i + 2] >> 1, patch.k // 4 + i
                 choice = (high * (high - 1) >> 1) + low + word_number.to(I32) * len(_CHOICES)
                 panel.plane("partners")[word_number * WIDTH + patch.row] = choice * WIDTH
-        live = reduce(Value.__or__, (whole.ne(0).to(I32) << at for whole, at in zip(wholes, places, strict=True)))
+        live = reduce(operator.or_, (whole.ne(0).to(I32) << at for whole, at in zip(wholes, places, strict=True)))
         significand, e = patch.scale
         at = patch.k // GROUP * WIDTH + patch.row
         panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
