@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from bittrue import names
-from bittrue.errors import BittrueError
+from bittrue.errors import BittrueError, check_count
 
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -58,7 +58,8 @@ def read_toml(path: Path, version: int) -> Iterator[dict[str, Any]]:
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise BittrueError(f"it is not valid TOML: {error}.") from None
         found = next((table.pop(key) for key in list(table) if names.fold(key) == "version"), 1)
-        if found != version or isinstance(found, bool):
+        check_count("version", found)
+        if found != version:
             raise BittrueError(f"it has version {found!r}, and this bittrue reads version {version}; upgrade bittrue.")
         yield table
 

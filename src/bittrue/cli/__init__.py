@@ -1,5 +1,6 @@
 """The command line. Each command imports its heavy libraries only when it runs."""
 
+import io
 import sys
 import warnings
 
@@ -28,6 +29,8 @@ app.add_typer(cost.app, name="cost")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", BittrueWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow", error=True)
