@@ -1,0 +1,168 @@
+"""Plotly figures from the commands' results. Each function gives (title, figure) pairs.
+
+Plotly reads a little HTML in its labels, so every name passes through `label`.
+"""
+
+import html
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.colors import qualitative
+
+from bittrue.report.cost import describe_layout
+from bittrue.report.output import plain
+
+Row = dict[str, Any]
+Charts = Iterator[tuple[str, Any]]
+_COLOURS = qualitative.D3
+_MARKERS = ("circle", "square", "diamond", "triangle-up", "cross", "star")
+_LOG = {"type": "log", "exponentformat": "power", "dtick": "D2"}
+
+
+def label(name: object) -> str:
+    return html.escape(plain(name).plain, quote=False).replace("%{", "%&#123;")
+
+
+def _figure(x: str, y: str, height: int = 420, **axes: Any) -> Any:
+    layout = {"xaxis": {"title": x, **axes.get("xaxis", {})}, "yaxis": {"title": y, **axes.get("yaxis", {})}}
+    figure = go.Figure(layout=layout | {"template": "plotly_white", "height": height, "colorway": _COLOURS})
+    return figure.update_layout(margin={"l": 60, "r": 20, "t": 10, "b": 50}).update_yaxes(automargin=True)
+
+
+def _stacked(names: list[str], parts: list[dict[str, float]], unit: str, factor: float = 1, how: str = "stack") -> Any:
+    figure = _figure(unit, "", 130 + 34 * len(names) * (1 if how == "stack" else 2))
+    for part in dict.fromkeys(name for each in parts for name, size in each.items() if size):
+        sizes = [each.get(part, 0) * factor for each in parts]
+        figure.add_bar(x=sizes, y=list(range(len(names))), name=label(part), orientation="h")
+    ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(label, names)), "autorange": "reversed"}
+    return figure.update_layout(barmode=how, showlegend=True, legend_traceorder="normal").update_yaxes(**ticks)
+
+
+def comparison(result: Row) -> Charts:
+    rows = [row for row in result["rows"] if math.isfinite(row["kl"])]
+    timed = [row for row in rows if "decode_tokens_per_second" in (row["estimate"] or {})]
+    recipes, gpus = (list(dict.fromkeys(row[key] for row in rows)) for key in ("recipe", "gpu"))
+    for title, axis, chosen, place in (
+        ("Accuracy against speed", "estimated decode, tokens/s", timed, lambda row: row["estimate"]["decode_tokens_per_second"]),
+        ("Accuracy against size", "bits per weight", rows, lambda row: row["bits_per_weight"]),
+    ):
+        positive = all(row["kl"] > 0 for row in chosen)
+        figure = _figure(axis, "KL from float32, with 95% interval", yaxis=_LOG if positive else {})
+        for row in chosen:
+            low, high = row["kl_ci95"] or (row["kl"],) * 2
+            colour, marker = _COLOURS[recipes.index(row["recipe"]) % len(_COLOURS)], _MARKERS[gpus.index(row["gpu"]) % len(_MARKERS)]
+            figure.add_scatter(
+                x=[place(row)],
+                y=[row["kl"]],
+                error_y={"array": [high - row["kl"]], "arrayminus": [row["kl"] - low], "symmetric": False},
+                mode="markers",
+                marker={"size": 10, "color": colour, "symbol": marker},
+                name=label(f"{row['recipe']} on {row['gpu']}" + " (weight-only)" * row["weight_only"]),
+            )
+        if chosen:
+            yield title, figure.update_layout(showlegend=True)
+
+
+def plan(result: Row) -> Charts:
+    layers = result["layers"]
+    formats = list(dict.fromkeys(name for layer in layers for name in (*layer["sensitivity"], layer["choice"])))
+    sizes = [[layer["sensitivity"].get(name) for name in formats] for layer in layers]
+    logs = [[math.log10(size) if size and size > 0 else None for size in row] for row in sizes]
+    rows = list(range(len(layers)))
+    figure = _figure("", "", 120 + 14 * len(layers))
+    figure.add_heatmap(
+        z=logs,
+        customdata=sizes,
+        colorscale="YlOrRd",
+        colorbar={"title": "estimated KL", "tickprefix": "1e", "dtick": 1, "lenmode": "pixels", "len": 260, "y": 1, "yanchor": "top"},
+        hovertemplate="%{customdata:.2e}<extra></extra>",
+        xgap=2,
+        ygap=1,
+    )
+    chosen = [formats.index(layer["choice"]) for layer in layers]
+    figure.add_scatter(x=chosen, y=rows, mode="markers", marker={"color": "black", "size": 7}, hoverinfo="skip")
+    figure.update_xaxes(tickvals=list(range(len(formats))), ticktext=list(map(label, formats)), side="top", showgrid=False, zeroline=False, automargin=True)
+    names = [label(layer["name"]) for layer in layers]
+    figure.update_yaxes(tickvals=rows, ticktext=names, range=[len(rows) - 0.5, -0.5], tickfont_size=10, showgrid=False, zeroline=False)
+    yield "What each layer loses in each format; a dot marks the choice", figure.update_layout(showlegend=False)
+
+
+def explanation(result: Row) -> Charts:
+    rows = result["rows"]
+    if result["kind"] == "tensor":
+        for row in rows:
+            yield f"{row['scheme']}: the values after scaling, with the grid and the clip level", _histogram(row["histogram"])
+    elif result["kind"] == "number":
+        held = [row for row in rows if row.get("relative_error") is not None]
+        figure = _figure("", "relative error", yaxis=_LOG | {"dtick": None}, xaxis={"type": "category"})
+        yield "Error in each format", figure.add_bar(x=[label(row["format"]) for row in held], y=[abs(row["relative_error"]) for row in held])
+    else:
+        figure = _figure("estimated energy at 45 nm, pJ", "absolute error", xaxis={"rangemode": "tozero"})
+        for i, row in enumerate(rows):
+            marker = {"size": 11, "symbol": f"{_MARKERS[i % len(_MARKERS)]}-open", "line_width": 2}
+            name = label(f"{row['format']} on {row['gpu']}")
+            figure.add_scatter(x=[row["energy_pj"]], y=[abs(row["error"])], mode="markers", marker=marker, name=name)
+        yield "Error against energy", figure.update_layout(showlegend=True)
+
+
+def _histogram(found: Row) -> Any:
+    counts, reach = found["counts"], found["reach"]
+    width = 2 * reach / len(counts)
+    figure = _figure("value / scale", "elements", 280, xaxis={"range": [-reach, reach]}, yaxis={"type": "log", "dtick": 1})
+    figure.add_bar(x=[(i + 0.5) * width - reach for i in range(len(counts))], y=counts, width=width, name="values", marker_line_width=0)
+    for name, levels, line in (
+        ("grid", found["grid"], {"color": "rgba(0,0,0,0.45)", "width": 1}),
+        ("clip level", found["clip"], {"color": "crimson", "width": 2, "dash": "dash"}),
+    ):
+        x = [at for level in levels if abs(level) <= reach for at in (level, level, None)]
+        figure.add_scatter(x=x, y=[0, 1, None] * (len(x) // 3), yaxis="y2", mode="lines", line=line, name=name)
+    return figure.update_layout(yaxis2={"overlaying": "y", "range": [0, 1], "visible": False})
+
+
+def gemms(result: Row) -> Charts:
+    rows, names = result["rows"], [f"{row['recipe']} on {row['gpu']}" for row in result["rows"]]
+    figure = _figure("operations for each byte moved", "TFLOPS", xaxis=_LOG, yaxis=_LOG)
+    ridges = [row["peak_flops_per_second"] / row["peak_bytes_per_second"] for row in rows]
+    intensities = [row["flops"] / row["bytes"] for row in rows]
+    left, right = min(ridges + intensities) / 8, max(ridges + intensities) * 4
+    for i, (row, name, ridge, intensity) in enumerate(zip(rows, names, ridges, intensities, strict=True)):
+        peak, colour = row["peak_flops_per_second"] / 1e12, _COLOURS[i % len(_COLOURS)]
+        roof = {"x": [left, ridge, right], "y": [peak * left / ridge, peak, peak]}
+        figure.add_scatter(**roof, mode="lines", line={"color": colour, "width": 1.5}, legendgroup=str(i), showlegend=False)
+        point = {"x": [intensity], "y": [row["flops"] / row["seconds"] / 1e12], "marker": {"color": colour, "size": 11}}
+        figure.add_scatter(**point, mode="markers", legendgroup=str(i), name=label(name))
+    yield "Roofline: the data sheet's limits, and the estimate", figure.update_layout(showlegend=True)
+    yield "Where the time goes; compute and memory overlap", _stacked(names, [row["parts"] for row in rows], "microseconds", 1e6, "group")
+
+
+def frontier(result: Row) -> Charts:
+    rows = result["rows"]
+    figure = _figure("tokens/s for a user", "tokens/s for a GPU", xaxis={"rangemode": "tozero"}, yaxis={"rangemode": "tozero"})
+    figure.add_scatter(
+        x=[row["tokens_per_second_per_user"] for row in rows],
+        y=[row["tokens_per_second_per_gpu"] for row in rows],
+        hovertext=[label(f"{describe_layout(row['layout'], row['replicas'])}, {row['concurrency']} users, {row['basis']}") for row in rows],
+        mode="lines+markers",
+    )
+    yield "Throughput against interactivity", figure
+
+
+def times(result: Row) -> Charts:
+    """For any estimates that have parts."""
+    rows = result["rows"]
+    names = [row["gpu"] + {True: ", fused", False: ", unfused", None: ""}[row.get("fused")] for row in rows]
+    yield "Where the time goes", _stacked(names, [row["parts"] for row in rows], "milliseconds", 1e3, "group")
+    if "memory" in rows[0]:
+        yield "Memory on the fullest GPU", _stacked(names, [row["memory"] for row in rows], "GiB", 2**-30)
+
+
+def energy(result: Row) -> Charts:
+    rows = result["rows"]
+    names = [row["inputs"] for row in rows]
+    yield "Where a multiply-add's energy goes", _stacked(names, [row["parts_pj"] for row in rows], "pJ at 45 nm")
+    for row in (row for row in rows if "dataflows" in row):
+        flows = row["dataflows"]
+        figure = _stacked(["/".join(flow["stationary"]) for flow in flows], [flow["parts_pj"] for flow in flows], "microjoules at 45 nm", 1e-6)
+        yield f"Where the GEMM's energy goes in {row['inputs']}, by what stays in the buffer / the local SRAM", figure
