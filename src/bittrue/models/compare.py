@@ -79,7 +79,8 @@ def compare(source: Source, candidates: list[Candidate], sample: Sample, progres
         starting(what)
         return {"input_ids": torch.tensor([ids]), "use_cache": False}
 
-    amax = calibrate(model, (inputs(ids, "calibrating") for ids in calibration)) if calibration else {}
+    batches = (inputs(ids, "calibrating") for ids in calibration)
+    amax = calibrate(model, candidates[0].recipe, batches).input_amax if calibration else {}
     emulations = [Emulation(model, c.recipe, c.gpu, c.dtype, fallback=True) for c in candidates]
     reference = Tally()
     with torch.no_grad():
@@ -89,7 +90,7 @@ def compare(source: Source, candidates: list[Candidate], sample: Sample, progres
             if not math.isfinite(reference.surprise):
                 raise BittrueError(f"{source.name} predicts NaN even in float32; use a sound checkpoint.")
             for candidate, emulation in zip(candidates, emulations, strict=True):
-                emulation.products.static_amax, narrow = amax, _AUTOCAST.get(candidate.dtype)
+                emulation.products.fixed.input_amax, narrow = amax, _AUTOCAST.get(candidate.dtype)
                 with emulation.active(), torch.autocast("cpu", narrow, enabled=narrow is not None):
                     logits = model(**inputs(ids, f"{candidate.recipe.name} on {candidate.gpu_name}")).logits[0]
                 candidate.tally.add(logits, expected, targets)

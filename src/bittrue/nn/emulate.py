@@ -16,8 +16,9 @@ from bittrue.hardware.devices import Device, get_device
 from bittrue.hardware.gpus import IDEAL
 from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
+from bittrue.nn.fixed import Fixed
 from bittrue.nn.intercept import Interceptor
-from bittrue.nn.products import Products, Site
+from bittrue.nn.products import Products
 from bittrue.nn.run import Run
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.recipes.recipe import Recipe
@@ -67,7 +68,7 @@ class Emulation:
         return found
 
 
-def calibrate(model: torch.nn.Module, batches: Iterable[Any]) -> dict[Site, float]:
+def calibrate(model: torch.nn.Module, recipe: Recipe, batches: Iterable[Any]) -> Fixed:
     """The largest activation that each weight meets, in float32."""
     observer = Emulation(model, Recipe("native", ()), IDEAL, el.FP32)
     observer.products.observing = True
@@ -77,9 +78,9 @@ def calibrate(model: torch.nn.Module, batches: Iterable[Any]) -> dict[Site, floa
                 model(**batch)
             else:
                 model(*batch if isinstance(batch, tuple | list) else [batch])
-    if not observer.products.static_amax:
+    if not observer.products.fixed.input_amax:
         raise BittrueError("Calibration reached no layer; give at least one batch of inputs.")
-    return observer.products.static_amax
+    return Fixed(recipe, input_amax=observer.products.fixed.input_amax)
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def emulate(
     """
     emulation = Emulation(model, get_recipe(recipe), gpu, None if dtype is None else wide_format(dtype), fallback)
     if calibration is not None:
-        emulation.products.static_amax = calibrate(model, calibration)
+        emulation.products.fixed = calibrate(model, emulation.recipe, calibration)
     with emulation.active() as run:
         yield run
     unused = emulation.unused_rules() if run.emulated or run.native else []

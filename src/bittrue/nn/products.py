@@ -17,6 +17,7 @@ from bittrue.gemm.operands import Prepared, Side
 from bittrue.hardware import lookup
 from bittrue.hardware.gpus import Gpu
 from bittrue.nn.anatomy import Anatomy, Weight
+from bittrue.nn.fixed import Fixed
 from bittrue.nn.routes import Route, route, usual_dtype
 from bittrue.nn.run import Run, StoredWeight
 from bittrue.quant.arrays import to_numpy
@@ -25,7 +26,6 @@ from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse, sparsify
 from bittrue.recipes.recipe import Recipe, Rule
 
-Site = tuple[str, str]  # a module's name, and the name of the weight that it multiplies by
 _OWN = {torch.bfloat16: el.BF16, torch.float16: el.FP16}
 
 
@@ -44,7 +44,7 @@ class Products:
     ) -> None:
         self.anatomy, self.recipe, self.gpu, self.dtype = anatomy, recipe, gpu, dtype
         self.fallback, self.run = fallback, run
-        self.static_amax: dict[Site, float] = {}
+        self.fixed = Fixed(recipe)
         self.observing = False  # record each site's largest activation, where otherwise it would be used
         self._routes: dict[tuple[Rule, Format], Route] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
@@ -68,7 +68,7 @@ class Products:
         wide = self._wide(call, outer=op == "matmul" and x.shape[-1] == 1)
         site = call.module, weight.name if weight else op
         if self.observing and op != "matmul" and x.numel():
-            self.static_amax[site] = max(self.static_amax.get(site, 0.0), x.abs().max().item())
+            self.fixed.input_amax[site] = max(self.fixed.input_amax.get(site, 0.0), x.abs().max().item())
         if rule is None and (wide == el.FP32 or call.dtype == torch.float64):
             self.run.native += 1
             self._note_weight(weight, op, 8 * call.dtype.itemsize)
@@ -82,7 +82,7 @@ class Products:
             self.used_rules.add(rule)
         left, right = to_numpy(x.to(call.dtype) if call.dtype in _OWN else x), to_numpy(w)
         result_shape(left, right.swapaxes(-1, -2), left, right)
-        a = _ready(_stored(left, way, 0, self.static_amax.get(site)), way, 0)
+        a = _ready(_stored(left, way, 0, self.fixed.input_amax.get(site)), way, 0)
         if weight:
             b = self._weight(call, w, sources[1], weight, op, way)
         else:
@@ -123,7 +123,11 @@ class Products:
         version = tuple(0 if tensor.is_inference() else tensor._version for tensor in (weight.parameter, *fused))
         if weight.is_view and key in self._weights and self._weights[key][0] == version:
             return _ready(self._weights[key][1], way, 1)
-        stored = _stored(to_numpy(w), way, 1, max((sibling.abs().max().item() for sibling in fused), default=None))
+        if given := self.fixed.weights.get((call.module, weight.name)):
+            offset = source.data_ptr() - weight.parameter.data_ptr()  # which of a stack of experts this is
+            stored: Side = given[offset * len(given) // (weight.parameter.numel() * weight.parameter.element_size())]
+        else:
+            stored = _stored(to_numpy(w), way, 1, max((sibling.abs().max().item() for sibling in fused), default=None))
         self._note_weight(weight, op, _bits(stored, way.stored[1]) / max(1, w.numel()))
         # A weight that the GPU expands is kept small, and expanded for each product.
         kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else _ready(stored, way, 1)

@@ -1,0 +1,22 @@
+"""What calibration, or a quantised checkpoint, fixes about a model before it runs."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from bittrue.quant.quantized import Quantized
+from bittrue.quant.sparse import Sparse
+from bittrue.recipes.recipe import Recipe
+
+Site = tuple[str, str]  # a module's name, and the name of the weight that it multiplies by
+ATTRIBUTE = "_bittrue_fixed"  # of a model loaded from a quantised checkpoint, which holds its Fixed
+
+
+@dataclass
+class Fixed:
+    recipe: Recipe
+    # By site: each weight as [out, in], blocked along its last axis. A stack of experts has one entry for each.
+    weights: dict[Site, list[Quantized | Sparse]] = field(default_factory=dict)
+    input_amax: dict[Site, float] = field(default_factory=dict)  # for static per-tensor scales
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # stand in for the model's, such as a scaled norm
+    cache_amax: dict[str, tuple[float, float]] = field(default_factory=dict)  # of keys and values, by attention module
