@@ -25,6 +25,11 @@ class Weight:
     parameter: Tensor
     is_view: bool  # False for a copy, which may be gone before the next call
 
+    def part(self, view: Tensor, parts: int) -> int:
+        """Which of the parameter's equal parts, such as a stack's experts, `view` starts in."""
+        offset = view.data_ptr() - self.parameter.data_ptr() if self.is_view else 0
+        return offset * parts // (self.parameter.numel() * self.parameter.element_size())
+
 
 class Anatomy:
     def __init__(self, model: torch.nn.Module) -> None:
@@ -70,6 +75,10 @@ class Anatomy:
         parent, _, last = module.rpartition(".")
         beside_experts = last == "gate" and hasattr(self.modules.get(parent), "experts")
         return "router" if beside_experts or "router" in module.split(".") else "linear"
+
+    def attends(self, module: str) -> bool:
+        names = f"{module.rpartition('.')[2]} {type(self.modules[module]).__name__}".lower()
+        return "attention" in names or "attn" in names
 
     def fused_with(self, module: str) -> dict[str, Tensor]:
         """The weights of the layers that a server fuses with this one, itself among them."""

@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 
 from bittrue.errors import BittrueError, BittrueWarning
-from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.hardware.devices import Device, get_device
-from bittrue.hardware.gpus import IDEAL
 from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
-from bittrue.nn.fixed import Fixed
+from bittrue.nn.calibration.calibrate import calibrate as calibrate
+from bittrue.nn.fixed import ATTRIBUTE, Fixed, standing_in
 from bittrue.nn.intercept import Interceptor
 from bittrue.nn.products import Products
 from bittrue.nn.run import Run
@@ -28,7 +27,13 @@ class Emulation:
     """A model, a recipe and a GPU. The quantised weights last from one `active` block to the next."""
 
     def __init__(
-        self, model: torch.nn.Module, recipe: Recipe, gpu: Device, dtype: Format | None, fallback: bool = False
+        self,
+        model: torch.nn.Module,
+        recipe: Recipe,
+        gpu: Device,
+        dtype: Format | None,
+        fallback: bool = False,
+        fixed: Fixed | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise BittrueError(f"emulate takes a torch.nn.Module, not {type(model).__name__}; wrap it in one.")
@@ -36,11 +41,17 @@ class Emulation:
             raise BittrueError("Some of the model's weights are lazy or on the meta device; load it, and run it once.")
         self.run, self.recipe, self.gpu = Run(), recipe, get_device(gpu)
         self.products = Products(Anatomy(model), recipe, self.gpu, dtype or recipe.dtype, fallback, self.run)
+        self.products.fixed = fixed or Fixed(recipe)
 
     @contextmanager
     def active(self) -> Iterator[Run]:
+        model, fixed = self.products.anatomy.model, self.products.fixed
+        if (options := self.recipe.calibrated_options) and not (fixed.weights or fixed.input_amax or fixed.cache_amax):
+            raise BittrueError(
+                f"{self.recipe.name} needs data for {' and '.join(options)}; give calibration=[batch, ...]."
+            )
         try:
-            with Interceptor(self.products).attached():
+            with Interceptor(self.products).attached(), standing_in(model, fixed.parameters):
                 yield self.run
         finally:
             self.run.unused_rules = [str(rule) for rule in self.recipe.rules if rule not in self.products.used_rules]
@@ -68,25 +79,15 @@ class Emulation:
         return found
 
 
-def calibrate(model: torch.nn.Module, recipe: Recipe, batches: Iterable[Any]) -> Fixed:
-    """The largest activation that each weight meets, in float32."""
-    observer = Emulation(model, Recipe("native", ()), IDEAL, el.FP32)
-    observer.products.observing = True
-    with observer.active(), torch.no_grad():
-        for batch in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
-            if isinstance(batch, Mapping):
-                model(**batch)
-            else:
-                model(*batch if isinstance(batch, tuple | list) else [batch])
-    if not observer.products.fixed.input_amax:
-        raise BittrueError("Calibration reached no layer; give at least one batch of inputs.")
-    return Fixed(recipe, input_amax=observer.products.fixed.input_amax)
+def needs_calibration(recipe: Recipe) -> bool:
+    """Whether data changes the result. A per-tensor scale of activations is static if there is data, and else live."""
+    return bool(recipe.calibrated_options) or any(rule.has_tensor_scale for rule in recipe.rules)
 
 
 @contextmanager
 def emulate(
     model: torch.nn.Module,
-    recipe: str | Path = "bf16",
+    recipe: str | Path | None = None,
     *,
     gpu: Device,
     dtype: Format | str | None = None,
@@ -96,9 +97,17 @@ def emulate(
     """Run `model`'s matrix products in `recipe`'s formats and `gpu`'s arithmetic, until the block ends.
 
     What the recipe leaves wide runs in `dtype`. `calibration` is a few batches of inputs, which fix the per-tensor
-    scales of activations. With `fallback`, a format that the GPU lacks is applied to the weights only.
+    scales of activations and serve options such as +gptq. With `fallback`, a format that the GPU lacks is applied to
+    the weights only. A model from a quantised checkpoint brings its own recipe; for any other the default is "bf16".
     """
-    emulation = Emulation(model, get_recipe(recipe), gpu, None if dtype is None else wide_format(dtype), fallback)
+    fixed: Fixed | None = getattr(model, ATTRIBUTE, None)
+    if fixed and (recipe is not None or calibration is not None):
+        raise BittrueError(
+            "This model comes from a quantised checkpoint, which fixes its codes and scales. Leave recipe and "
+            "calibration out, or load the model that it was made from."
+        )
+    chosen = fixed.recipe if fixed else get_recipe("bf16" if recipe is None else recipe)
+    emulation = Emulation(model, chosen, gpu, None if dtype is None else wide_format(dtype), fallback, fixed)
     if calibration is not None:
         emulation.products.fixed = calibrate(model, emulation.recipe, calibration)
     with emulation.active() as run:

@@ -70,6 +70,7 @@ class Interceptor:
         """Run one module's forward. The outermost turns the modes on, for its own thread."""
         modules = self.thread.modules
         modules.append(name)
+        self.products.cache.enter(name)
         try:
             if len(modules) > 1:
                 return forward()

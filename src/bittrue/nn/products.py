@@ -1,29 +1,29 @@
 """One product of a model: find its rule, quantise its operands (weights only once), and multiply."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import Encoding, Scheme, element_of
+from bittrue.formats.schemes import Scheme
 from bittrue.gemm import operands
 from bittrue.gemm.matmul import ideal, multiply, result_shape
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.hardware import lookup
 from bittrue.hardware.gpus import Gpu
 from bittrue.nn.anatomy import Anatomy, Weight
-from bittrue.nn.fixed import Fixed
+from bittrue.nn.cache import Cache
+from bittrue.nn.fixed import Fixed, Site
 from bittrue.nn.routes import Route, route, usual_dtype
 from bittrue.nn.run import Run, StoredWeight
+from bittrue.nn.storing import bits_of, store, with_zeros
 from bittrue.quant.arrays import to_numpy
-from bittrue.quant.quantize import quantize
-from bittrue.quant.quantized import Quantized
-from bittrue.quant.sparse import Sparse, sparsify
+from bittrue.quant.sparse import Sparse
 from bittrue.recipes.recipe import Recipe, Rule
 
 _OWN = {torch.bfloat16: el.BF16, torch.float16: el.FP16}
@@ -38,6 +38,17 @@ class Call:
     mixed: bool  # the model as a whole runs in 16 bits, so a float32 product is float32 on purpose
 
 
+@dataclass(frozen=True)
+class Use:
+    """A layer about to multiply x [..., in] by w [..., out, in]."""
+
+    site: Site
+    op: str
+    x: Tensor
+    w: Tensor
+    weight: Weight | None  # None if w is computed, and so is no parameter
+
+
 class Products:
     def __init__(
         self, anatomy: Anatomy, recipe: Recipe, gpu: Gpu | None, dtype: Format | None, fallback: bool, run: Run
@@ -45,7 +56,8 @@ class Products:
         self.anatomy, self.recipe, self.gpu, self.dtype = anatomy, recipe, gpu, dtype
         self.fallback, self.run = fallback, run
         self.fixed = Fixed(recipe)
-        self.observing = False  # record each site's largest activation, where otherwise it would be used
+        self.cache = Cache(anatomy, recipe.kv_cache)
+        self.watch: Callable[[Use], None] | None = None
         self._routes: dict[tuple[Rule, Format], Route] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
         self._weights: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
@@ -67,8 +79,18 @@ class Products:
         rule = self._rule(call.module, op)
         wide = self._wide(call, outer=op == "matmul" and x.shape[-1] == 1)
         site = call.module, weight.name if weight else op
-        if self.observing and op != "matmul" and x.numel():
-            self.fixed.input_amax[site] = max(self.fixed.input_amax.get(site, 0.0), x.abs().max().item())
+        if op == "matmul":
+            w = self.cache.read(call.module, w, self.fixed.cache_amax)
+        elif weight and op != "conv" and weight.parameter.ndim == 3 and (self.watch or site in self.fixed.weights):
+            if not weight.is_view or (w.ndim > 2 and x.shape[:-2] != w.shape[:-2]):
+                raise BittrueError(
+                    f"{call.module} multiplies by copies of its experts, which calibrated or stored weights cannot "
+                    'follow. Call model.set_experts_implementation("grouped_mm") first.'
+                )
+            if w.ndim > 2:
+                return torch.stack([self.gemm(call, *pair, op) for pair in zip(x, w, strict=True)])
+        if self.watch and op != "matmul" and x.numel():
+            self.watch(Use(site, op, x, w, weight))
         if rule is None and (wide == el.FP32 or call.dtype == torch.float64):
             self.run.native += 1
             self._note_weight(weight, op, 8 * call.dtype.itemsize)
@@ -82,11 +104,8 @@ class Products:
             self.used_rules.add(rule)
         left, right = to_numpy(x.to(call.dtype) if call.dtype in _OWN else x), to_numpy(w)
         result_shape(left, right.swapaxes(-1, -2), left, right)
-        a = _ready(_stored(left, way, 0, self.fixed.input_amax.get(site)), way, 0)
-        if weight:
-            b = self._weight(call, w, sources[1], weight, op, way)
-        else:
-            b = _ready(_stored(right, way, 1, None), way, 1)
+        a = _ready(store(left, way, 0, self.fixed.input_amax.get(site)), way, 0)
+        b = self._weight(call, w, sources[1], weight, op, way) if weight else _ready(store(right, way, 1), way, 1)
         if way.datapath is None:
             y = ideal(a, b, None, way.inputs, way.rounding)
         else:
@@ -118,58 +137,48 @@ class Products:
 
     def _weight(self, call: Call, w: Tensor, source: Tensor, weight: Weight, op: str, way: Route) -> Any:
         """The weight as the GEMM reads it, quantised again only if it or a fused sibling has changed."""
-        fused = self._fused(call.module, op, way)
+        fused = fused_weights(self.anatomy, self.recipe, call.module, op)
         key = call.module, source.data_ptr(), source.shape, source.stride(), w.shape, w.stride(), id(way)
         version = tuple(0 if tensor.is_inference() else tensor._version for tensor in (weight.parameter, *fused))
         if weight.is_view and key in self._weights and self._weights[key][0] == version:
             return _ready(self._weights[key][1], way, 1)
         if given := self.fixed.weights.get((call.module, weight.name)):
-            offset = source.data_ptr() - weight.parameter.data_ptr()  # which of a stack of experts this is
-            stored: Side = given[offset * len(given) // (weight.parameter.numel() * weight.parameter.element_size())]
+            stored: Side = given[weight.part(source, len(given))]
+            if stored.shape != w.shape:
+                raise BittrueError(
+                    f"{call.module} multiplies by {tuple(w.shape)} of {weight.name}, but its codes are for "
+                    f"{stored.shape}. Leave that layer wide."
+                )
+            if isinstance(stored, Sparse) and way.datapath and not way.datapath.sparsity:
+                stored = with_zeros(stored)
         else:
-            stored = _stored(to_numpy(w), way, 1, max((sibling.abs().max().item() for sibling in fused), default=None))
-        self._note_weight(weight, op, _bits(stored, way.stored[1]) / max(1, w.numel()))
+            stored = store(to_numpy(w), way, 1, shared_amax(fused))
+        self._note_weight(weight, op, bits_of(stored, way.stored[1]) / max(1, w.numel()))
         # A weight that the GPU expands is kept small, and expanded for each product.
         kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else _ready(stored, way, 1)
         if weight.is_view:
             self._weights[key] = version, kept, source  # `source` keeps its address from being used again
         return _ready(kept, way, 1)
 
-    def _fused(self, module: str, op: str, way: Route) -> list[Tensor]:
-        scheme = way.stored[1]
-        if not (isinstance(scheme, Scheme) and scheme.uses_tensor_amax):
-            return []
-        siblings = self.anatomy.fused_with(module).items()
-        return [weight for name, weight in siblings if (self.recipe.rule_for(name, op) or Rule()).weights == scheme]
-
     def _note_weight(self, weight: Weight | None, op: str, bits: float) -> None:
         if weight:
             self.run.weights[weight.name] = StoredWeight(op, weight.parameter.numel(), bits)
 
 
-def _stored(x: Any, way: Route, side: int, amax: float | None) -> Side:
-    if side and way.sparsity:
-        sparse = sparsify(x, pattern=way.sparsity, prune=True)
-        if way.datapath is None or way.datapath.sparsity:
-            return replace(sparse, kept=_narrowed(sparse.kept, way, side, amax))
-        x = sparse.to_dense()
-    return _narrowed(x, way, side, amax)
+def fused_weights(anatomy: Anatomy, recipe: Recipe, module: str, op: str) -> list[Tensor]:
+    """The weights that share a per-tensor scale with this layer's, its own among them."""
+
+    def encoding(name: str) -> object:
+        return (recipe.rule_for(name, op) or Rule()).weights
+
+    siblings = anatomy.fused_with(module)
+    if not (siblings and isinstance(scheme := encoding(module), Scheme) and scheme.uses_tensor_amax):
+        return []
+    return [weight for name, weight in siblings.items() if encoding(name) == scheme]
 
 
-def _narrowed(x: Any, way: Route, side: int, amax: float | None) -> NDArray[Any] | Quantized:
-    encoding = way.stored[side]
-    if not isinstance(encoding, Scheme):
-        return x if encoding == way.inputs[side] else operands.ideal_values(x, encoding, way.rounding)
-    amax = amax if encoding.uses_tensor_amax and amax is not None and amax < el.FP32.max else None
-    return quantize(x, encoding, amax=amax, rounding=way.rounding or "nearest_even")
-
-
-def _bits(stored: Side, encoding: Encoding) -> int:
-    if isinstance(stored, Sparse):
-        return _bits(stored.kept, encoding) + 8 * stored.selectors.nbytes
-    if isinstance(stored, Quantized):
-        return 8 * stored.nbytes
-    return stored.size * (32 if encoding == el.TF32 else element_of(encoding).bits)
+def shared_amax(weights: list[Tensor]) -> float | None:
+    return max((weight.abs().max().item() for weight in weights), default=None)
 
 
 def _ready(x: Side | Prepared, way: Route, side: int) -> Any:

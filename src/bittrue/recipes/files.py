@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from bittrue import names
 from bittrue.errors import BittrueError, check_count
@@ -10,11 +11,13 @@ from bittrue.formats.definitions import Definitions
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import CLIPS, Encoding, Scheme, get_encoding, get_scheme
 from bittrue.formats.sparsity import GROUPS, get_pattern
-from bittrue.recipes.recipe import OPS, RECIPES, Recipe, Rule
+from bittrue.recipes.recipe import METHODS, OPS, RECIPES, Recipe, Rule
 from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
 _WIDE = (el.BF16, el.FP16, el.TF32, el.FP32)
+_CACHES = {fmt.name: fmt for fmt in (el.E4M3, el.E5M2)}
+_OPTIONS = (*GROUPS, *CLIPS[1:], "static", *(method for methods in METHODS.values() for method in methods), "kv8")
 
 
 def get_recipe(recipe: Recipe | Path | str) -> Recipe:
@@ -26,22 +29,37 @@ def get_recipe(recipe: Recipe | Path | str) -> Recipe:
 
 
 def _named(spelt: object) -> Recipe:
-    """A built-in recipe, then any options: "nvfp4+four_over_six", "fp8+2:4"."""
+    """A built-in recipe, then any options: "nvfp4+four_over_six", "fp8+2:4+wanda"."""
     name, *options = spelt.split("+") if isinstance(spelt, str) else [spelt]
     if (found := names.find(name, RECIPES)) is None:
         raise names.unknown("recipe", name, RECIPES, ", or a .toml file")
-    for option in (names.choose("recipe option", option, (*GROUPS, *CLIPS[1:])) for option in options):
-        rule = found.rules[0]
-        if option in GROUPS:
-            rule = replace(rule, sparsity=option)
-        elif not isinstance(rule.weights, Scheme):
-            raise BittrueError(f"{found.name} has no scales, so +{option} has nothing to choose; leave it out.")
-        else:  # Only Four over Six is cheap enough for a GPU to apply to activations as they come.
-            live = rule.activations if isinstance(rule.activations, Scheme) and option.startswith("four") else None
-            activations = live.varied(clip=option) if live else rule.activations
-            rule = replace(rule, weights=rule.weights.varied(clip=option), activations=activations)
-        found = replace(found, name=f"{found.name}+{option}", rules=(rule,))
-    return found
+    chosen = [names.choose("recipe option", option, _OPTIONS) for option in options]
+    rule = found.rules[0]
+    with located("+".join([found.name, *chosen])):
+        for rivals in (GROUPS, *METHODS.values()):
+            if len(given := [option for option in chosen if option in rivals]) > 1:
+                raise BittrueError(f"+{given[0]} and +{given[1]} do the same job; keep one.")
+        for option in sorted(chosen, key=lambda option: option not in GROUPS):
+            rule = _with_option(rule, option)
+    cache = el.E4M3 if "kv8" in chosen else None
+    return replace(found, name="+".join([found.name, *chosen]), rules=(rule,), kv_cache=cache)
+
+
+def _with_option(rule: Rule, option: str) -> Rule:
+    live = rule.activations if isinstance(rule.activations, Scheme) else None
+    if option in GROUPS:
+        return replace(rule, sparsity=option)
+    if option == "static":  # A scale for each token cannot be known ahead, so one for the tensor takes its place.
+        per_token = live and live.block == "row"
+        return replace(rule, static=True, activations=live.varied(block="tensor") if live and per_token else live)
+    if option in CLIPS:
+        if not isinstance(rule.weights, Scheme):
+            raise BittrueError(f"{rule.weights} has no scales, so +{option} has nothing to choose; leave it out.")
+        # Only Four over Six is cheap enough for a GPU to apply to activations as they come.
+        activations = live.varied(clip=option) if live and option.startswith("four") else rule.activations
+        return replace(rule, weights=rule.weights.varied(clip=option), activations=activations)
+    changes: dict[str, Any] = {key: option for key, methods in METHODS.items() if option in methods}
+    return replace(rule, **changes)
 
 
 def get_encodings(spelt: str, *, integers_scaled: bool) -> list[Encoding]:
@@ -68,22 +86,30 @@ def wide_format(dtype: object) -> Format:
 
 def _load(path: Path) -> Recipe:
     with read_toml(path, VERSION) as table:
-        top = known_keys(table, ("dtype", "formats", "schemes", "rules"))
+        top = known_keys(table, ("dtype", "kv_cache", "formats", "schemes", "rules"))
         if not isinstance(top.get("rules"), list) or not top["rules"]:
             raise BittrueError("it has no rules; add a [[rules]] table.")
         rules, definitions = [], Definitions(top)
         for number, entry in enumerate(top["rules"], 1):
             with located(f"rule {number}"):
-                rules.append(_rule(entry, definitions))
-        return Recipe(path.stem, tuple(rules), wide_format(top["dtype"]) if "dtype" in top else None)
+                rules += _rules(entry, definitions)
+        cache = _CACHES[names.choose("kv_cache", top["kv_cache"], _CACHES)] if "kv_cache" in top else None
+        return Recipe(path.stem, tuple(rules), wide_format(top["dtype"]) if "dtype" in top else None, cache)
 
 
-def _rule(entry: object, definitions: Definitions) -> Rule:
+def _rules(entry: object, definitions: Definitions) -> list[Rule]:
+    """One for each name that the table matches."""
     given = known_keys(entry, ("recipe", *(field.name for field in fields(Rule))))
-    base = _named(given.pop("recipe")).rules[0] if "recipe" in given else Rule()
-    for key in given.keys() & {"match", "instruction"}:
-        if not isinstance(given[key], str) or not given[key]:
-            raise BittrueError(f"{key}={given[key]!r} is not allowed; give a name in quotes.")
+    base = _named(given.pop("recipe")) if "recipe" in given else Recipe("", (Rule(),))
+    if base.kv_cache:
+        raise BittrueError('+kv8 is for the whole model; write kv_cache = "e4m3" above the rules.')
+    match = given.pop("match", "*")
+    matches = match if isinstance(match, list) and match else [match]
+    for key, name in (*(("match", name) for name in matches), ("instruction", given.get("instruction", "any"))):
+        if not isinstance(name, str) or not name:
+            raise BittrueError(f"{key}={name!r} is not allowed; give a name in quotes.")
+    for key in given.keys() & METHODS.keys():
+        given[key] = names.choose(f"{key} method", given[key], METHODS[key])
     for key in given.keys() & {"weights", "activations"}:
         given[key] = None if names.find(given[key], {"wide": True}) else definitions.encoding(given[key])
     if "ops" in given:
@@ -96,4 +122,4 @@ def _rule(entry: object, definitions: Definitions) -> Rule:
     if "sparsity" in given:
         given["sparsity"] = get_pattern(given["sparsity"])
     check_count("promote_every", given.get("promote_every", 0), 0)
-    return replace(base, **given)
+    return [replace(base.rules[0], match=name, **given) for name in matches]

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from bittrue.errors import BittrueError, check_flags
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import SCHEMES, Encoding
+from bittrue.formats.schemes import SCHEMES, Encoding, Scheme
 
 # "matmul" is a product of two activations, such as either of attention's.
 OPS = ("linear", "head", "router", "conv", "matmul")
+# The fields of a rule that name a method of calibration, and the methods that each may name.
+METHODS = {"smooth": ("awq", "smoothquant"), "prune": ("wanda", "sparsegpt"), "fit": ("gptq",)}
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,36 @@ class Rule:
     activations: Encoding | None = None
     match: str = "*"
     ops: tuple[str, ...] | None = None
-    sparsity: str | None = None  # the weights are pruned to this pattern, by magnitude
+    sparsity: str | None = None  # the weights are pruned to this pattern
     inputs: Format | None = None  # both operands are expanded to this before they are multiplied
     rounding: str | None = None
     accumulate: Format | None = None
     instruction: str | None = None
     promote_every: int | None = None  # None: as the GPU's library does; 0: never
+    static: bool = False  # the activations' per-tensor scale must come from calibration
+    smooth: str | None = None  # how range moves from the activations' channels into the weights
+    prune: str | None = None  # how the weights to drop are chosen; None: by magnitude
+    fit: str | None = None  # how the weights are rounded; None: each to its nearest value
+
+    def __post_init__(self) -> None:
+        check_flags(self, "static")
+        if self.static and not self.has_tensor_scale:
+            raise BittrueError(f"{self.activations or 'Wide'} activations have no per-tensor scale; leave static out.")
+        if (method := self.fit or self.smooth) and not isinstance(self.weights, Scheme):
+            raise BittrueError(f"{method} needs weights with scales, such as nvfp4 or int8; leave it out.")
+        if self.prune and not self.sparsity:
+            raise BittrueError(f"{self.prune} needs a sparsity pattern; give one, as in fp8+2:4+{self.prune}.")
+        if self.methods and {"conv", "matmul"} & set(self.ops or ()):
+            raise BittrueError(f"{self.methods[0]} is for linear layers; give conv and matmul a rule of their own.")
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether the activations have a scale that calibration can fix."""
+        return isinstance(self.activations, Scheme) and self.activations.uses_tensor_amax
+
+    @property
+    def methods(self) -> list[str]:
+        return [method for method in (self.smooth, self.prune, self.fit) if method]
 
     def covers(self, module: str, op: str) -> bool:
         """`match` is a glob for any run of the dotted name. Without `ops`, only linear layers answer to a wildcard."""
@@ -43,6 +70,13 @@ class Recipe:
     name: str
     rules: tuple[Rule, ...]
     dtype: Format | None = None  # of what stays wide; None: the GPU's usual 16-bit format
+    kv_cache: Format | None = None  # keys and values are rounded to it, under one static scale each for a layer
+
+    @property
+    def calibrated_options(self) -> list[str]:
+        """Those that cannot do without data."""
+        options = [option for rule in self.rules for option in (*rule.methods, *["static"] * rule.static)]
+        return list(dict.fromkeys(options + ["kv8"] * (self.kv_cache is not None)))
 
     def rule_for(self, module: str, op: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.covers(module, op)), None)

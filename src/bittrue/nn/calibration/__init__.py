@@ -1,0 +1,1 @@
+"""Fixing scales and weights from a sample of inputs."""

@@ -1,0 +1,177 @@
+"""One block: smooth its channels, then prune and fit its layers in the order that they run."""
+
+import math
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from bittrue.errors import BittrueError
+from bittrue.formats.schemes import Scheme
+from bittrue.nn.anatomy import Anatomy
+from bittrue.nn.calibration import smoothing
+from bittrue.nn.calibration.blocks import Inputs, first_tensor
+from bittrue.nn.calibration.solving import Moments, solve
+from bittrue.nn.calibration.watching import Layer, ideal_route, watching
+from bittrue.nn.fixed import Fixed, Site, standing_in
+from bittrue.nn.products import Use, fused_weights, shared_amax
+from bittrue.nn.storing import rounded, store
+from bittrue.quant.arrays import to_numpy
+from bittrue.quant.quantized import Quantized
+from bittrue.quant.sparse import Sparse
+
+
+@dataclass
+class Stage:
+    """Layers that read one tensor, and that tensor in each of their float32 calls."""
+
+    layers: list[Layer]
+    seen: list[Tensor] = field(default_factory=list)
+
+
+class _Enough(Exception):
+    """The rest of the block's forward pass is not needed."""
+
+
+class Tuner:
+    def __init__(self, anatomy: Anatomy, fixed: Fixed) -> None:
+        self.anatomy, self.fixed, self.recipe = anatomy, fixed, fixed.recipe
+        self.folds = 0
+        self.starved: list[str] = []  # weights that no input reached
+
+    def note_amax(self, use: Use) -> None:
+        if not math.isfinite(top := use.x.abs().max().item()):
+            raise BittrueError(f"Calibration met NaN or infinity at {use.site[0] or 'the model'}; check the batches.")
+        self.fixed.input_amax[use.site] = max(self.fixed.input_amax.get(use.site, 0.0), top)
+
+    def round(self, layer: Layer) -> bool:
+        """Give a layer with a scheme, and no codes yet, its nearest ones. Says whether it did."""
+        rule = layer.rule(self.recipe)
+        if layer.site in self.fixed.weights or not isinstance(rule.weights, Scheme):
+            return False
+        self.fixed.weights[layer.site] = [self._nearest(layer, matrix) for matrix in layer.matrices()]
+        return True
+
+    def tune(
+        self, name: str, layers: list[Layer], wide: list[Inputs], narrow: list[Inputs], outputs: bool = True
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """`wide` is what the float32 model gives the block, and `narrow` what the blocks tuned so far give it.
+
+        Returns the same two for the next block.
+        """
+        block, fixed = self.anatomy.modules[name], self.fixed
+        solving = any(rule.fit or rule.prune for rule in self.recipe.rules)
+        with ExitStack() as undo:
+            stages, results = self._observe(name, layers, wide, outputs)
+            changed: set[str] = set()
+            for stage in stages:
+                if scaled := smoothing.smooth(self.anatomy, self.recipe, name, stage.layers, stage.seen, wide[0]):
+                    undo.enter_context(standing_in(self.anatomy.model, scaled))
+                    changed, self.folds = changed | scaled.keys(), self.folds + 1
+            if changed:
+                stages, results = self._observe(name, layers, wide, outputs)
+            for stage in stages:
+                self._settle(block, stage, narrow)
+            for parameter in changed - {weight for _, weight in fixed.weights}:
+                fixed.parameters[parameter] = self.anatomy.model.get_parameter(parameter).data
+            if not (solving and outputs):
+                return results, results
+            with watching(self.anatomy, fixed, None, narrow=True):
+                return results, [first_tensor(call.run(block)) for call in narrow]
+
+    def _observe(
+        self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool
+    ) -> tuple[list[Stage], list[Tensor]]:
+        """A float32 pass, which measures afresh the static scales that smoothing may have moved."""
+        wanted, fixed = {layer.site: layer for layer in layers}, self.fixed
+        stages: dict[Site, Stage] = {}
+        latest: list[Use] = []
+        for site in wanted:
+            fixed.input_amax.pop(site, None)
+        measured = Fixed(self.recipe)
+
+        def watch(use: Use) -> None:
+            if (layer := wanted.get(use.site)) is None:
+                return
+            self.note_amax(use)
+            if use.site not in stages:
+                shared = latest and layer.parts == wanted[latest[0].site].parts == 1 and use.x.is_set_to(latest[0].x)
+                stages[use.site] = stages[latest[0].site] if shared else Stage([])
+                stages[use.site].layers.append(layer)
+            latest[:] = [use]
+            if stages[use.site].layers[0] is layer:
+                stages[use.site].seen.append(use.x.flatten(0, -2).to("cpu", torch.float32, copy=True))
+
+        with watching(self.anatomy, measured, watch, narrow=False):
+            results = (first_tensor(call.run(self.anatomy.modules[name])) for call in calls)
+            kept = [result for result in results if outputs]
+        # The whole model also runs the blocks that are done, and here they are not smoothed.
+        owners = [f"{module}." for module, _ in wanted]
+        for module, amax in measured.cache_amax.items():
+            if any(owner.startswith(f"{module}.") for owner in owners):
+                fixed.cache_amax[module] = amax
+        return [stage for site, stage in stages.items() if stage.layers[0].site == site], kept
+
+    def _settle(self, block: torch.nn.Module, stage: Stage, calls: list[Inputs]) -> None:
+        """Layers with one rule and one per-tensor scale are solved as one matrix."""
+        alike: dict[object, list[Layer]] = defaultdict(list)
+        for layer in stage.layers:
+            rule = layer.rule(self.recipe)
+            if (rule.fit or rule.prune) and layer.op == "conv":
+                raise BittrueError(f"{rule.methods[-1]} is for linear layers; give {layer.site[0]} a plain rule.")
+            if rule.fit or rule.prune:
+                alike[replace(rule, match="*"), self._amax(layer)].append(layer)
+            else:
+                self.round(layer)
+        for layers in alike.values():
+            first, rule = layers[0], layers[0].rule(self.recipe)
+            moments = self._moments(block, first, stage.seen, calls)
+            solved: list[list[Quantized | Sparse]] = []
+            for part, matrices in enumerate(zip(*(layer.matrices() for layer in layers), strict=True)):
+                if part in moments:
+                    solved.append(solve(list(matrices), moments.pop(part), rule, self._amax(first)))
+                else:
+                    solved.append([self._nearest(*pair) for pair in zip(layers, matrices, strict=True)])
+                    self.starved.append(f"{first.site[1]}[{part}]")
+            for layer, parts in zip(layers, zip(*solved, strict=True), strict=True):
+                self.fixed.weights[layer.site] = list(parts)
+
+    def _moments(
+        self, block: torch.nn.Module, layer: Layer, seen: list[Tensor], calls: list[Inputs]
+    ) -> dict[int, Moments]:
+        """Of what the layer will really read: the output of the layers tuned so far, in the activations' format.
+
+        An expert's tokens may not be those that it had in float32, so there the two are not compared.
+        """
+        way, amax = ideal_route(layer.rule(self.recipe)), self.fixed.input_amax[layer.site]
+        moments: dict[int, Moments] = defaultdict(lambda: Moments(layer.shape[-1]))
+        wide, paired = iter(seen), layer.parts == 1 and len(seen) == len(calls) and "experts" not in layer.site[0]
+
+        def watch(use: Use) -> None:
+            if use.site == layer.site and use.weight:
+                x = use.x.flatten(0, -2).to("cpu", torch.float32)
+                original = next(wide) if paired else x
+                part = use.weight.part(use.w, layer.parts)
+                moments[part].add(rounded(x, way, 0, amax), original if original.shape == x.shape else x)
+                if paired:
+                    raise _Enough
+
+        with (
+            standing_in(self.anatomy.model, self.fixed.parameters),
+            watching(self.anatomy, self.fixed, watch, narrow=True),
+        ):
+            for call in calls:
+                with suppress(_Enough):
+                    call.run(block)
+        return moments
+
+    def _amax(self, layer: Layer) -> float | None:
+        """None unless the layer shares a per-tensor scale."""
+        return shared_amax(fused_weights(self.anatomy, self.recipe, layer.site[0], layer.op))
+
+    def _nearest(self, layer: Layer, matrix: Tensor) -> Quantized | Sparse:
+        stored = store(to_numpy(matrix), ideal_route(layer.rule(self.recipe)), 1, self._amax(layer))
+        assert isinstance(stored, Quantized | Sparse)
+        return stored

@@ -1,0 +1,77 @@
+"""Running a model, or a block of it, in the host's float32 while seeing what each layer multiplies."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bittrue.formats import elements as el
+from bittrue.nn.anatomy import Anatomy, Weight
+from bittrue.nn.fixed import Fixed, Site
+from bittrue.nn.intercept import Interceptor
+from bittrue.nn.products import Products, Use
+from bittrue.nn.routes import Route, route
+from bittrue.nn.run import Run
+from bittrue.recipes.recipe import Recipe, Rule
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight, and the way that a module multiplies by it."""
+
+    site: Site
+    op: str
+    weight: Weight
+    shape: torch.Size  # of one matrix, as [out, in]
+    transposed: bool  # the parameter holds it as [in, out]
+    filters: Tensor | None = None  # a convolution's, as its GEMM reads them
+
+    @classmethod
+    def of(cls, use: Use, weight: Weight) -> "Layer":
+        transposed = use.w.stride(-1) != 1 and use.w.stride(-2) == 1
+        transposed ^= weight.parameter.stride(-1) != 1
+        return cls(use.site, use.op, weight, use.w.shape, transposed, use.w if use.op == "conv" else None)
+
+    @property
+    def parts(self) -> int:
+        """More than one in a stack of experts."""
+        return self.weight.parameter.numel() // self.shape.numel()
+
+    def oriented(self, parameter: Tensor) -> Tensor:
+        """A view of a tensor like the parameter as [parts, out, in]."""
+        rows, columns = self.shape[-2:]
+        return parameter.reshape(-1, columns, rows).mT if self.transposed else parameter.reshape(-1, rows, columns)
+
+    def matrices(self) -> list[Tensor]:
+        if self.filters is not None:
+            return [self.filters]
+        return [matrix.reshape(self.shape) for matrix in self.oriented(self.weight.parameter.detach())]
+
+    def rule(self, recipe: Recipe) -> Rule:
+        return recipe.rule_for(self.site[0], self.op) or Rule()
+
+
+def ideal_route(rule: Rule) -> Route:
+    return route(rule, None, el.FP32, fallback=False)
+
+
+class Watcher(Interceptor):
+    def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        cache = self.products.cache
+        if func is F.scaled_dot_product_attention and not (cache.measuring or cache.scheme):
+            raise NotImplementedError  # torch's fused kernel is quicker, and holds no weight
+        return super().lowered(func, args, kwargs)
+
+
+@contextmanager
+def watching(anatomy: Anatomy, fixed: Fixed, watch: Callable[[Use], None] | None, *, narrow: bool) -> Iterator[None]:
+    """With `narrow`, in the formats of `fixed`. Without it, in float32, measuring the cache for `fixed`."""
+    products = Products(anatomy, fixed.recipe if narrow else Recipe("native", ()), None, el.FP32, False, Run())
+    products.fixed, products.watch = fixed if narrow else Fixed(fixed.recipe, cache_amax=fixed.cache_amax), watch
+    products.cache.measuring = not narrow and fixed.recipe.kv_cache is not None
+    with Watcher(products).attached():
+        yield
