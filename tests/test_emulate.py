@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import bittrue as bt
-from bittrue.nn import products
+from bittrue.nn import storing
 from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("error::bittrue.BittrueWarning")
@@ -201,7 +201,7 @@ def test_scaled_mm():
 
 def test_weights_are_quantised_once_and_again_when_they_change(monkeypatch):
     shapes = []
-    monkeypatch.setattr(products, "quantize", lambda x, *a, **k: shapes.append(x.shape) or bt.quantize(x, *a, **k))
+    monkeypatch.setattr(storing, "quantize", lambda x, *a, **k: shapes.append(x.shape) or bt.quantize(x, *a, **k))
     model, x = nn.Linear(32, 8, bias=False), torch.randn(3, 32)
     with bt.emulate(model, "mxfp4", gpu="b200"), torch.no_grad():
         first, _ = model(x), model(x)

@@ -62,7 +62,7 @@ def _tune(
     tuner: Tuner, layers: list[Layer], blocks: dict[str, list[Inputs]], inputs: list[Inputs], report: Progress
 ) -> None:
     """What lies outside the chain of blocks, such as the head, comes last, with the whole model as its block."""
-    anatomy, recipe = tuner.anatomy, tuner.fixed.recipe
+    recipe = tuner.recipe
     what = ", ".join(dict.fromkeys(method for rule in recipe.rules for method in rule.methods))
     wide = narrow = [call.args[0] for call in next(iter(blocks.values()), [])]
     for done, (name, calls) in enumerate(blocks.items()):
