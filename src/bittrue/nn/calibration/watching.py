@@ -1,22 +1,27 @@
 """Running a model, or a block of it, in the host's float32 while seeing what each layer multiplies."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from bittrue.formats import elements as el
 from bittrue.nn.anatomy import Anatomy, Weight
 from bittrue.nn.fixed import Fixed, Site
 from bittrue.nn.intercept import Interceptor
+from bittrue.nn.lowering import LOWERINGS
 from bittrue.nn.products import Products, Use
 from bittrue.nn.routes import Route, route
 from bittrue.nn.run import Run
 from bittrue.recipes.recipe import Recipe, Rule
+
+_NATIVE = Recipe("native", ())
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def ideal_route(rule: Rule) -> Route:
     return route(rule, None, el.FP32, fallback=False)
 
 
-class Watcher(Interceptor):
+class _Watcher(Interceptor):
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         cache = self.products.cache
         if func is F.scaled_dot_product_attention and not (cache.measuring or cache.scheme):
@@ -70,8 +75,35 @@ class Watcher(Interceptor):
 @contextmanager
 def watching(anatomy: Anatomy, fixed: Fixed, watch: Callable[[Use], None] | None, *, narrow: bool) -> Iterator[None]:
     """With `narrow`, in the formats of `fixed`. Without it, in float32, measuring the cache for `fixed`."""
-    products = Products(anatomy, fixed.recipe if narrow else Recipe("native", ()), None, el.FP32, False, Run())
+    products = _on_host(anatomy, fixed.recipe if narrow else _NATIVE)
     products.fixed, products.watch = fixed if narrow else Fixed(fixed.recipe, cache_amax=fixed.cache_amax), watch
     products.cache.measuring = not narrow and fixed.recipe.kv_cache is not None
-    with Watcher(products).attached():
+    with _Watcher(products).attached():
         yield
+
+
+class _Tracer(Interceptor):
+    def __init__(self, anatomy: Anatomy, watch: Callable[[Use, Tensor], None]) -> None:
+        super().__init__(_on_host(anatomy, _NATIVE))
+        self.watch = watch
+
+    def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if not any(isinstance(x, Tensor) and self.anatomy.weight_in(x) for x in tree_leaves((args, kwargs))):
+            raise NotImplementedError
+        options = {key: value for key, value in kwargs.items() if key != "out_dtype"}
+        return LOWERINGS[func](partial(self._gemm, self.thread.modules[-1]), *args, **options)
+
+    def _gemm(self, module: str, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = ()) -> Tensor:
+        y = x @ w.mT
+        if op != "conv" and (weight := self.anatomy.weight_in(sources[1] if sources else w)):
+            self.watch(Use((module, weight.name), self.anatomy.role(module), x, w, weight), y)
+        return y.clone()  # which a bias may be added to in place
+
+
+def tracing(anatomy: Anatomy, watch: Callable[[Use, Tensor], None]) -> AbstractContextManager[None]:
+    """In float32 and with autograd. `watch` sees each product with a weight, and its result."""
+    return _Tracer(anatomy, watch).attached()
+
+
+def _on_host(anatomy: Anatomy, recipe: Recipe) -> Products:
+    return Products(anatomy, recipe, None, el.FP32, False, Run())

@@ -1,0 +1,63 @@
+"""bittrue plan"""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bittrue.cli.options import Json, listed
+from bittrue.errors import BittrueError, check_count
+from bittrue.hardware.chip_lookup import get_chip
+from bittrue.hardware.devices import real_gpu
+from bittrue.recipes.writing import check_writable, write_recipe
+from bittrue.report.output import print_json, progress_bar
+from bittrue.report.plan import print_plan
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    gpu: Annotated[str, typer.Option(help="A name or a .toml file.")],
+    max_kl: Annotated[float | None, typer.Option(help="Find the fastest plan within this KL, in nats a token.")] = None,
+    bits: Annotated[float | None, typer.Option(help="Or the most accurate within these bits per weight.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe file to write.")] = Path("recipe.toml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
+    recipes: Annotated[
+        list[str] | None, typer.Option(help="To choose from, with commas between. Default: 16, 8 and 4 bits.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Text or JSON Lines to search on. Default: built in.")
+    ] = None,
+    text: Annotated[Path | None, typer.Option(help="Other text, to confirm the plan on. Default: built in.")] = None,
+    tokens: Annotated[int | None, typer.Option(help="Tokens to confirm on. Default: up to 2048.")] = None,
+    window: Annotated[int | None, typer.Option(help="Tokens in each forward pass. Default: 512.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Choose each layer's precision by measurement, and write the choice as a recipe."""
+    budgets = {option: value for option, value in (("--max-kl", max_kl), ("--bits", bits)) if value is not None}
+    if len(budgets) != 1:
+        raise BittrueError("Give one budget: either --max-kl, such as 0.1, or --bits, such as 6.")
+    for option, budget in budgets.items():
+        if not 0 < budget < math.inf:
+            raise BittrueError(f"{option} {budget:g} is not allowed; give a number above 0.")
+    for option, count in {"--tokens": tokens, "--window": window}.items():
+        check_count(option, 2 if count is None else count, 2, 1 << 40)
+    device, output = real_gpu(gpu), output.expanduser()
+    get_chip(gpu)
+    check_writable(output, force)
+
+    from bittrue.models import loading, plan_options
+    from bittrue.models import plan as planning
+    from bittrue.models.compare import Sample
+    from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
+
+    loading.quieten()
+    choices = plan_options.candidates(device, listed("--recipes", recipes) if recipes else None)
+    sample = Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
+    check_readable(sample.evaluation, sample.calibration)
+    with progress_bar() as progress:
+        source = loading.Source(model, trust_remote_code)
+        result = planning.plan(source, planning.Request(gpu, choices, max_kl, bits), sample, progress)
+    write_recipe(output, planning.plan_text(result), force)
+    (print_json if as_json else print_plan)(result | {"output": str(output)})
