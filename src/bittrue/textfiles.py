@@ -1,7 +1,8 @@
-"""Reading text as people save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, and any line ending."""
+"""Text files: read as people save them (UTF-8, -16 or -32, any line ending), and written whole or not at all."""
 
 import codecs
 import io
+import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -80,3 +81,28 @@ def known_keys(table: object, allowed: Collection[str]) -> dict[str, Any]:
     if len(found) < len(table):
         raise BittrueError(f"two of the keys {', '.join(table)} mean the same; remove one.")
     return found
+
+
+def check_writable(path: Path, force: bool) -> None:
+    if path.is_dir():
+        raise BittrueError(f"{path} is a folder; give the name of a file.")
+    if os.path.lexists(path) and not force:
+        raise BittrueError(f"{path} exists already; choose another name, or pass --force to replace it.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise BittrueError(f"Cannot write in {path.parent}; give a path in a folder that exists and is writable.")
+
+
+def write_text(path: Path, text: str, force: bool) -> None:
+    """All of it or nothing."""
+    check_writable(path, force)
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise BittrueError(f"Cannot write {path}: {error.strerror}. Make room, or choose another path.") from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError
-from bittrue.formats.elements import IntFormat
-from bittrue.formats.schemes import Encoding, Scheme, element_of
-from bittrue.formats.tables import TableFormat
+from bittrue.formats.elements import Format, IntFormat
+from bittrue.formats.schemes import Encoding, Scheme
+from bittrue.formats.tables import Codebook, TableFormat
 from bittrue.quant.arrays import to_numpy
 from bittrue.quant.blocks import Blocks, as_rows
 from bittrue.quant.casts import codes_of, floats, values_of
 from bittrue.quant.quantize import quantize
 
 VERSION = 1
+_BINS = 120
 _SLACK = 1 + 2.0**-20  # A block's own maximum may exceed scale * largest element by a rounding.
 
 
@@ -64,59 +66,74 @@ def _safetensors(path: Path, pattern: str | None) -> Iterator[tuple[str, NDArray
 
 def explain_tensors(path: Path, pattern: str | None, encodings: list[Encoding], axis: int) -> dict[str, Any]:
     """Each tensor is quantised on its own, and the figures are over all of their elements."""
-    totals, codes = np.zeros((len(encodings), 4)), np.zeros(len(encodings))
-    tensors, elements, signal = [], 0, 0.0
+    totals, tensors, elements, signal = [_Totals(encoding) for encoding in encodings], [], 0, 0.0
     for name, array in read_tensors(path, pattern):
         x = np.atleast_1d(floats(array))
         if not np.isfinite(x).all():
             raise BittrueError(f"{name} holds NaN or infinity, which have no error to measure; replace them first.")
         tensors.append(name)
         elements, signal = elements + x.size, signal + float(np.square(x, dtype=np.float64).sum())
-        for i, encoding in enumerate(encodings if x.size else ()):
-            *sums, entropy = _measure(x, encoding, axis)
-            totals[i], codes[i] = totals[i] + sums, codes[i] + entropy * x.size
+        for each in totals if x.size else ():
+            each.add(x, axis)
     if not signal:
         raise BittrueError(f"{path} holds nothing but zeros; give a tensor with values in it.")
     rows = [
         {
-            "scheme": str(encoding),
-            "bits": bits / elements,
-            "sqnr_db": 10 * math.log10(signal / noise) if noise else math.inf,
-            "clipped": clipped / elements,
-            "flushed": flushed / elements,
-            "entropy_bits": entropy / elements,
+            "scheme": str(each.encoding),
+            "bits": each.bits / elements,
+            "sqnr_db": 10 * math.log10(signal / each.noise) if each.noise else math.inf,
+            "clipped": each.clipped / elements,
+            "flushed": each.flushed / elements,
+            "entropy_bits": each.entropy / elements,
+            "histogram": each.histogram | {"counts": each.counts.tolist()},
         }
-        for encoding, (bits, noise, clipped, flushed), entropy in zip(
-            encodings, totals.tolist(), codes.tolist(), strict=True
-        )
+        for each in totals
     ]
     return {"version": VERSION, "kind": "tensor", "tensors": tensors, "elements": elements, "rows": rows}
 
 
-def _measure(x: NDArray[Any], encoding: Encoding, axis: int) -> tuple[float, float, int, int, float]:
-    """Bits stored, squared error, elements clipped, elements flushed to zero, and the codes' entropy."""
-    scale: Any = 1.0
-    if isinstance(encoding, Scheme):
-        q = quantize(x, encoding, axis=axis)
-        x, fmt = as_rows(np.moveaxis(x, axis, -1)), q.scheme.element
-        codes, back, bits = q.unpacked(), as_rows(np.moveaxis(q.values(), axis, -1)), 8 * q.nbytes
-        scale = Blocks(x, q.moved_shape, q.scheme).spread(q.scale_values())
-    else:
-        fmt, codes = element_of(encoding), codes_of(x, encoding)
-        back, bits = values_of(codes, fmt), fmt.bits * x.size
-    low, high = -fmt.max * fmt.signed, fmt.max
+@dataclass
+class _Totals:
+    encoding: Encoding
+    bits: int = 0
+    noise: float = 0
+    clipped: int = 0
+    flushed: int = 0
+    entropy: float = 0
+    histogram: dict[str, Any] = field(default_factory=dict)  # its reach, grid and clip levels: the first tensor's
+    counts: NDArray[Any] = field(default_factory=lambda: np.zeros(_BINS, np.int64))  # the end bins take all beyond
+
+    def add(self, x: NDArray[Any], axis: int) -> None:
+        if isinstance(self.encoding, Scheme):
+            q = quantize(x, self.encoding, axis=axis)
+            x, fmt = as_rows(np.moveaxis(x, axis, -1)), q.scheme.element
+            codes, back, bits = q.unpacked(), as_rows(np.moveaxis(q.values(), axis, -1)), 8 * q.nbytes
+            with np.errstate(all="ignore"):
+                scaled = np.where(x == 0, 0, x / Blocks(x, q.moved_shape, q.scheme).spread(q.scale_values()))
+        else:
+            fmt, codes, scaled = self.encoding, codes_of(x, self.encoding), x
+            back, bits = values_of(codes, fmt), fmt.bits * x.size
+        low, high = _limits(fmt)
+        uses = np.bincount(codes.ravel()) if fmt.bits <= 19 else np.unique(codes, return_counts=True)[1]
+        self.bits += bits
+        self.noise += float(np.square(back - x, dtype=np.float64).sum())
+        self.clipped += int(
+            np.count_nonzero((scaled > np.float64(high * _SLACK)) | (scaled < np.float64(low * _SLACK)))
+        )
+        self.flushed += int(np.count_nonzero((back == 0) & (x != 0)))
+        self.entropy += float((uses[uses > 0] * np.log2(x.size / uses[uses > 0])).sum())
+        if not self.histogram:
+            largest = fmt.max if isinstance(self.encoding, Scheme) else float(abs(x).max()) or 1.0
+            count = len(fmt.values) if isinstance(fmt, Codebook) else 1 << fmt.bits if fmt.bits <= 8 else 0
+            grid = values_of(np.arange(count, dtype=np.uint8), fmt) if count else np.zeros(0)
+            reach = 1.5 * min(largest, 1e300)
+            self.histogram = {"reach": reach, "grid": np.unique(grid[np.isfinite(grid)]).tolist(), "clip": [low, high]}
+        places = (scaled / np.float64(self.histogram["reach"]) + 1) * (_BINS / 2)
+        self.counts += np.bincount(places.clip(0, _BINS - 1).astype(np.intp).ravel(), minlength=_BINS)
+
+
+def _limits(fmt: Format) -> tuple[float, float]:
+    """Beyond these, a value is clipped."""
     if isinstance(fmt, IntFormat):  # The "full" rule puts a block's maximum half a step beyond the last level.
-        low, high = fmt.min - fmt.smallest / 2, fmt.max + fmt.smallest / 2
-    elif isinstance(fmt, TableFormat):
-        low, high = fmt.levels[0], fmt.levels[-1]
-    clipped = np.count_nonzero((x > high * _SLACK * scale) | (x < low * _SLACK * scale))
-    counts = np.bincount(codes.ravel()) if fmt.bits <= 19 else np.unique(codes, return_counts=True)[1]
-    shares = counts[counts > 0] / x.size
-    noise = float(np.square(back - x, dtype=np.float64).sum())
-    return (
-        bits,
-        noise,
-        int(clipped),
-        int(np.count_nonzero((back == 0) & (x != 0))),
-        float(-(shares * np.log2(shares)).sum()),
-    )
+        return fmt.min - fmt.smallest / 2, fmt.max + fmt.smallest / 2
+    return (fmt.levels[0], fmt.levels[-1]) if isinstance(fmt, TableFormat) else (-fmt.max * fmt.signed, fmt.max)

@@ -11,6 +11,7 @@ from bittrue.cli.compare import compare
 from bittrue.cli.explain import explain
 from bittrue.cli.formats import formats
 from bittrue.cli.gpus import gpus
+from bittrue.cli.plan import plan
 from bittrue.cli.probe import probe
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.report.output import say
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, explain, probe, gpus, formats):
+for command in (compare, plan, explain, probe, gpus, formats):
     # To explain, -0.5 is a number and not an option.
     app.command(context_settings={"ignore_unknown_options": command is explain})(command)
 app.add_typer(cost.app, name="cost")

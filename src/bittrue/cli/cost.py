@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bittrue.cli.options import Json, listed
+from bittrue.cli.options import Force, Html, Json, Output, listed
 from bittrue.errors import BittrueError
 from bittrue.hardware import lookup
 from bittrue.hardware.chip_lookup import get_chip
@@ -14,6 +14,7 @@ from bittrue.hardware.devices import datapath, real_gpu
 from bittrue.recipes.files import get_encodings
 from bittrue.report import cost as report
 from bittrue.report import cost_energy
+from bittrue.report.output import print_json
 from bittrue.textfiles import is_toml_path
 
 app = typer.Typer(help="Estimate what a format buys in time, memory, energy and area.", no_args_is_help=True)
@@ -51,16 +52,19 @@ def gemm(
     ],
     layer: Annotated[str, typer.Option(help="The module name that a recipe's rules are matched to.")] = "linear",
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Time one linear layer."""
     from bittrue import cost
 
+    output = Output(as_json, html, force)
     rows = [
         report.row(cost.gemm(m, n, k, gpu=gpu, recipe=recipe, layer=layer), recipe=recipe, sizes=(m, n, k))
         for gpu in listed("--gpu", gpus)
         for recipe in listed("--recipe", recipes)
     ]
-    report.show({"rows": rows}, report.print_gemms, as_json)
+    output.give(f"A {m} x {n} x {k} GEMM", report.result(rows), report.print_gemms, "gemms")
 
 
 @app.command()
@@ -78,10 +82,13 @@ def attention(
     latent_dim: Annotated[int, typer.Option(help="For MLA, the width of the cached vector (DeepSeek: 512).")] = 0,
     rope_dim: Annotated[int, typer.Option(help="For MLA, the rotary values cached beside it.")] = 64,
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Time one layer's causal attention, fused and unfused."""
     from bittrue import cost
 
+    output = Output(as_json, html, force)
     shape = _given(batch=batch, q_len=q_len, past_len=past_len, heads=heads, kv_heads=heads, head_dim=head_dim)
     shape |= _given(window=window, latent_dim=latent_dim, rope_dim=rope_dim, dtype=dtype, kv_dtype=dtype)
     shape |= _given(kv_heads=kv_heads, kv_dtype=kv_dtype)
@@ -90,7 +97,7 @@ def attention(
         for gpu in listed("--gpu", gpus)
         for fused in (True, False)
     ]
-    report.show({"rows": rows}, report.print_attention, as_json)
+    output.give("Attention", report.result(rows), report.print_attention, "times")
 
 
 @app.command(context_settings=_SIGNED)
@@ -101,12 +108,15 @@ def collective(
     gpus: Annotated[int, typer.Option(help="How many take part.")] = 8,
     algorithm: AllReduce = "auto",
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Time one collective, inside a node or between nodes."""
     from bittrue import cost
 
+    output = Output(as_json, html, force)
     found = [cost.collective(op, nbytes, gpu=name, gpus=gpus, algorithm=algorithm) for name in listed("--gpu", gpu)]
-    report.show({"rows": [report.row(estimate) for estimate in found]}, report.print_collectives, as_json)
+    output.give(f"{op} over {gpus} GPUs", report.result(map(report.row, found)), report.print_collectives, "times")
 
 
 @app.command()
@@ -127,10 +137,13 @@ def serve(
     kv_dtype: Annotated[str | None, typer.Option(help="Default: fp8 if the recipe quantises activations.")] = None,
     all_reduce: AllReduce = "auto",
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Search the ways to serve a model, or time one of them."""
     from bittrue import cost
 
+    output = Output(as_json, html, force)
     search, layout = _given(gpus=gpus, prefill=prefill), _given(tp=tp, pp=pp, ep=ep, attention_dp=dp)
     layout |= _given(prefill_gpus=prefill_gpus, concurrency=concurrency)
     if layout and (search or concurrency is None):
@@ -141,8 +154,8 @@ def serve(
     common = _given(gpu=gpu, recipe=recipe, input_len=input_len, output_len=output_len)
     common |= _given(kv_dtype=kv_dtype, all_reduce=all_reduce)
     found = [cost.serve(model, **common, **layout)] if layout else cost.frontier(model, **common, **search)
-    data = {"model": model, **common, "rows": [report.row(estimate) for estimate in found]}
-    report.show(data, report.print_server if layout else report.print_frontier, as_json)
+    show, chart = (report.print_server, "times") if layout else (report.print_frontier, "frontier")
+    output.give(f"Serving {model}", report.result(map(report.row, found), model=model, **common), show, chart)
 
 
 @app.command()
@@ -160,14 +173,17 @@ def train(
     recompute: Annotated[bool, typer.Option("--recompute", help="Keep only each layer's input.")] = False,
     all_reduce: AllReduce = "auto",
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Time one training step, and add up its memory."""
     from bittrue import cost
 
+    output = Output(as_json, html, force)
     options = _given(gpu=gpu, recipe=recipe, seq_len=seq_len, batch=batch, micro_batch=micro_batch)
     options |= _given(tp=tp, pp=pp, ep=ep, dp=dp, recompute=recompute, all_reduce=all_reduce)
-    data = {"model": model, **options, "rows": [report.row(cost.train(model, **options))]}
-    report.show(data, report.print_training, as_json)
+    result = report.result([report.row(cost.train(model, **options))], model=model, **options)
+    output.give(f"Training {model}", result, report.print_training, "times")
 
 
 @app.command()
@@ -185,11 +201,14 @@ def energy(
     buffer_kib: Annotated[int, typer.Option(help="For --gemm, the chip-wide SRAM.")] = 1024,
     local_kib: Annotated[int, typer.Option(help="For --gemm, the SRAM beside the multipliers.")] = 8,
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Energy and area at 45 nm: of a multiply-add, an instruction, and a GEMM's data movement."""
     from bittrue import cost
     from bittrue.cost.circuits import instructions
 
+    output = Output(as_json, html, force)
     if (changes := _given(terms=terms, align_bits=align_bits)) and gpu is None:
         raise BittrueError("--terms and --align-bits change a GPU's datapath; give --gpu too.")
     usual = ["fp32", "fp16", "bf16", "e4m3", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4"]
@@ -205,8 +224,8 @@ def energy(
             memory = {"buffer_kib": buffer_kib, "local_kib": local_kib}
             flows = cost.dataflows(*sizes, inputs=unit, accumulate=accumulate, **memory)
             rows[-1]["dataflows"] = [report.row(flow) for flow in flows]
-    data = {"gpu": gpu, "gemm": sizes, "rows": rows, "instructions": [report.row(row) for row in instructions()]}
-    report.show(data, cost_energy.print_energy, as_json)
+    result = report.result(rows, gpu=gpu, gemm=sizes, instructions=[report.row(row) for row in instructions()])
+    output.give("Energy and area", result, cost_energy.print_energy, "energy")
 
 
 @app.command("gpus")
@@ -216,4 +235,4 @@ def chips(
 ) -> None:
     """List the GPUs that have cost figures."""
     rows = [report.chip_row(chip) for chip in (CHIPS.values() if gpu is None else [get_chip(gpu)])]
-    report.show({"rows": rows}, report.print_chips if gpu is None else report.print_chip, as_json)
+    (print_json if as_json else report.print_chips if gpu is None else report.print_chip)(report.result(rows))

@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from bittrue.cli.options import Json, listed
+from bittrue.cli.options import Force, Html, Json, Output, listed
 from bittrue.errors import BittrueError
 from bittrue.formats.schemes import Encoding, element_of
 from bittrue.hardware.devices import real_gpu
 from bittrue.recipes.files import get_encodings
 from bittrue.report.explanation import print_dot, print_number, print_tensors
-from bittrue.report.output import print_json
 
 _FOR_NUMBERS = "fp32,tf32,bf16,fp16,e5m2,e4m3,e3m2,e2m3,e2m1"
 _FOR_PRODUCTS = "fp16,bf16,e4m3"
@@ -36,6 +35,8 @@ def explain(
     ] = None,
     axis: Annotated[int, typer.Option(help="The axis that a tensor's blocks run along.")] = -1,
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Show what formats do to a number or a tensor, or what GPUs do to a dot product."""
     from bittrue.analysis.explain import explain_dot, explain_number, parse_number
@@ -52,6 +53,7 @@ def explain(
             raise BittrueError(f"{option} holds {bad[0]!r}, which is not a number; write it like 1.5, 1/3 or 2^-12.")
         return [parse_number(word) for word in words]
 
+    output = Output(as_json, html, force)
     if what is None and a is not None and b is not None:
         if len(start := numbers("--c", c or "0")) != 1:
             raise BittrueError("--c takes one number.")
@@ -63,6 +65,5 @@ def explain(
         result = explain_number(number, [element_of(e) for e in chosen(_FOR_NUMBERS, scaled=False)])
     else:
         result = explain_tensors(Path(what).expanduser(), tensor, chosen(_FOR_TENSORS, scaled=True), axis)
-    (print_json if as_json else {"number": print_number, "dot": print_dot, "tensor": print_tensors}[result["kind"]])(
-        result
-    )
+    show = {"number": print_number, "dot": print_dot, "tensor": print_tensors}[result["kind"]]
+    output.give(what or "A dot product", result, show, "explanation")

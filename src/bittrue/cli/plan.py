@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.options import Json, listed
+from bittrue.cli.options import Force, Html, Json, Output, listed
 from bittrue.errors import BittrueError, check_count
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.devices import real_gpu
-from bittrue.recipes.writing import check_writable, write_recipe
-from bittrue.report.output import print_json, progress_bar
+from bittrue.report.output import progress_bar
 from bittrue.report.plan import print_plan
+from bittrue.textfiles import check_writable, is_toml_path, write_text
 
 
 def plan(
@@ -21,7 +21,6 @@ def plan(
     max_kl: Annotated[float | None, typer.Option(help="Find the fastest plan within this KL, in nats a token.")] = None,
     bits: Annotated[float | None, typer.Option(help="Or the most accurate within these bits per weight.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe file to write.")] = Path("recipe.toml"),
-    force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
     recipes: Annotated[
         list[str] | None, typer.Option(help="To choose from, with commas between. Default: 16, 8 and 4 bits.")
     ] = None,
@@ -33,6 +32,8 @@ def plan(
     window: Annotated[int | None, typer.Option(help="Tokens in each forward pass. Default: 512.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Choose each layer's precision by measurement, and write the choice as a recipe."""
     budgets = {option: value for option, value in (("--max-kl", max_kl), ("--bits", bits)) if value is not None}
@@ -45,7 +46,10 @@ def plan(
         check_count(option, 2 if count is None else count, 2, 1 << 40)
     device, output = real_gpu(gpu), output.expanduser()
     get_chip(gpu)
+    if not is_toml_path(str(output)):
+        raise BittrueError(f"{output} cannot be a recipe; give -o the name of a file that ends in .toml.")
     check_writable(output, force)
+    outlet = Output(as_json, html, force)
 
     from bittrue.models import loading, plan_options
     from bittrue.models import plan as planning
@@ -59,5 +63,5 @@ def plan(
     with progress_bar() as progress:
         source = loading.Source(model, trust_remote_code)
         result = planning.plan(source, planning.Request(gpu, choices, max_kl, bits), sample, progress)
-    write_recipe(output, planning.plan_text(result), force)
-    (print_json if as_json else print_plan)(result | {"output": str(output)})
+    write_text(output, planning.plan_text(result), force)
+    outlet.give(f"A plan for {model}", result | {"output": str(output)}, print_plan, "plan")

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 Charts = Iterator[tuple[str, Any]]
 _COLOURS = qualitative.D3
 _MARKERS = ("circle", "square", "diamond", "triangle-up", "cross", "star")
-_LOG = {"type": "log", "exponentformat": "power", "dtick": "D2"}
+_LOG = {"type": "log", "tickformat": "~g", "dtick": "D2"}
 
 
 def label(name: object) -> str:
@@ -45,14 +45,22 @@ def comparison(result: Row) -> Charts:
     timed = [row for row in rows if "decode_tokens_per_second" in (row["estimate"] or {})]
     recipes, gpus = (list(dict.fromkeys(row[key] for row in rows)) for key in ("recipe", "gpu"))
     for title, axis, chosen, place in (
-        ("Accuracy against speed", "estimated decode, tokens/s", timed, lambda row: row["estimate"]["decode_tokens_per_second"]),
+        (
+            "Accuracy against speed",
+            "estimated decode, tokens/s",
+            timed,
+            lambda row: row["estimate"]["decode_tokens_per_second"],
+        ),
         ("Accuracy against size", "bits per weight", rows, lambda row: row["bits_per_weight"]),
     ):
         positive = all(row["kl"] > 0 for row in chosen)
         figure = _figure(axis, "KL from float32, with 95% interval", yaxis=_LOG if positive else {})
         for row in chosen:
             low, high = row["kl_ci95"] or (row["kl"],) * 2
-            colour, marker = _COLOURS[recipes.index(row["recipe"]) % len(_COLOURS)], _MARKERS[gpus.index(row["gpu"]) % len(_MARKERS)]
+            colour, marker = (
+                _COLOURS[recipes.index(row["recipe"]) % len(_COLOURS)],
+                _MARKERS[gpus.index(row["gpu"]) % len(_MARKERS)],
+            )
             figure.add_scatter(
                 x=[place(row)],
                 y=[row["kl"]],
@@ -76,16 +84,33 @@ def plan(result: Row) -> Charts:
         z=logs,
         customdata=sizes,
         colorscale="YlOrRd",
-        colorbar={"title": "estimated KL", "tickprefix": "1e", "dtick": 1, "lenmode": "pixels", "len": 260, "y": 1, "yanchor": "top"},
+        colorbar={
+            "title": "estimated KL",
+            "tickprefix": "1e",
+            "dtick": 1,
+            "lenmode": "pixels",
+            "len": 260,
+            "y": 1,
+            "yanchor": "top",
+        },
         hovertemplate="%{customdata:.2e}<extra></extra>",
         xgap=2,
         ygap=1,
     )
     chosen = [formats.index(layer["choice"]) for layer in layers]
     figure.add_scatter(x=chosen, y=rows, mode="markers", marker={"color": "black", "size": 7}, hoverinfo="skip")
-    figure.update_xaxes(tickvals=list(range(len(formats))), ticktext=list(map(label, formats)), side="top", showgrid=False, zeroline=False, automargin=True)
+    figure.update_xaxes(
+        tickvals=list(range(len(formats))),
+        ticktext=list(map(label, formats)),
+        side="top",
+        showgrid=False,
+        zeroline=False,
+        automargin=True,
+    )
     names = [label(layer["name"]) for layer in layers]
-    figure.update_yaxes(tickvals=rows, ticktext=names, range=[len(rows) - 0.5, -0.5], tickfont_size=10, showgrid=False, zeroline=False)
+    figure.update_yaxes(
+        tickvals=rows, ticktext=names, range=[len(rows) - 0.5, -0.5], tickfont_size=10, showgrid=False, zeroline=False
+    )
     yield "What each layer loses in each format; a dot marks the choice", figure.update_layout(showlegend=False)
 
 
@@ -93,11 +118,17 @@ def explanation(result: Row) -> Charts:
     rows = result["rows"]
     if result["kind"] == "tensor":
         for row in rows:
-            yield f"{row['scheme']}: the values after scaling, with the grid and the clip level", _histogram(row["histogram"])
+            yield (
+                f"{row['scheme']}: the values after scaling, with the grid and the clip level",
+                _histogram(row["histogram"]),
+            )
     elif result["kind"] == "number":
         held = [row for row in rows if row.get("relative_error") is not None]
         figure = _figure("", "relative error", yaxis=_LOG | {"dtick": None}, xaxis={"type": "category"})
-        yield "Error in each format", figure.add_bar(x=[label(row["format"]) for row in held], y=[abs(row["relative_error"]) for row in held])
+        yield (
+            "Error in each format",
+            figure.add_bar(x=[label(row["format"]) for row in held], y=[abs(row["relative_error"]) for row in held]),
+        )
     else:
         figure = _figure("estimated energy at 45 nm, pJ", "absolute error", xaxis={"rangemode": "tozero"})
         for i, row in enumerate(rows):
@@ -110,8 +141,16 @@ def explanation(result: Row) -> Charts:
 def _histogram(found: Row) -> Any:
     counts, reach = found["counts"], found["reach"]
     width = 2 * reach / len(counts)
-    figure = _figure("value / scale", "elements", 280, xaxis={"range": [-reach, reach]}, yaxis={"type": "log", "dtick": 1})
-    figure.add_bar(x=[(i + 0.5) * width - reach for i in range(len(counts))], y=counts, width=width, name="values", marker_line_width=0)
+    figure = _figure(
+        "value / scale", "elements", 280, xaxis={"range": [-reach, reach]}, yaxis={"type": "log", "dtick": 1}
+    )
+    figure.add_bar(
+        x=[(i + 0.5) * width - reach for i in range(len(counts))],
+        y=counts,
+        width=width,
+        name="values",
+        marker_line_width=0,
+    )
     for name, levels, line in (
         ("grid", found["grid"], {"color": "rgba(0,0,0,0.45)", "width": 1}),
         ("clip level", found["clip"], {"color": "crimson", "width": 2, "dash": "dash"}),
@@ -130,20 +169,30 @@ def gemms(result: Row) -> Charts:
     for i, (row, name, ridge, intensity) in enumerate(zip(rows, names, ridges, intensities, strict=True)):
         peak, colour = row["peak_flops_per_second"] / 1e12, _COLOURS[i % len(_COLOURS)]
         roof = {"x": [left, ridge, right], "y": [peak * left / ridge, peak, peak]}
-        figure.add_scatter(**roof, mode="lines", line={"color": colour, "width": 1.5}, legendgroup=str(i), showlegend=False)
+        figure.add_scatter(
+            **roof, mode="lines", line={"color": colour, "width": 1.5}, legendgroup=str(i), showlegend=False
+        )
         point = {"x": [intensity], "y": [row["flops"] / row["seconds"] / 1e12], "marker": {"color": colour, "size": 11}}
         figure.add_scatter(**point, mode="markers", legendgroup=str(i), name=label(name))
     yield "Roofline: the data sheet's limits, and the estimate", figure.update_layout(showlegend=True)
-    yield "Where the time goes; compute and memory overlap", _stacked(names, [row["parts"] for row in rows], "microseconds", 1e6, "group")
+    yield (
+        "Where the time goes; compute and memory overlap",
+        _stacked(names, [row["parts"] for row in rows], "microseconds", 1e6, "group"),
+    )
 
 
 def frontier(result: Row) -> Charts:
     rows = result["rows"]
-    figure = _figure("tokens/s for a user", "tokens/s for a GPU", xaxis={"rangemode": "tozero"}, yaxis={"rangemode": "tozero"})
+    figure = _figure(
+        "tokens/s for a user", "tokens/s for a GPU", xaxis={"rangemode": "tozero"}, yaxis={"rangemode": "tozero"}
+    )
     figure.add_scatter(
         x=[row["tokens_per_second_per_user"] for row in rows],
         y=[row["tokens_per_second_per_gpu"] for row in rows],
-        hovertext=[label(f"{describe_layout(row['layout'], row['replicas'])}, {row['concurrency']} users, {row['basis']}") for row in rows],
+        hovertext=[
+            label(f"{describe_layout(row['layout'], row['replicas'])}, {row['concurrency']} users, {row['basis']}")
+            for row in rows
+        ],
         mode="lines+markers",
     )
     yield "Throughput against interactivity", figure
@@ -164,5 +213,10 @@ def energy(result: Row) -> Charts:
     yield "Where a multiply-add's energy goes", _stacked(names, [row["parts_pj"] for row in rows], "pJ at 45 nm")
     for row in (row for row in rows if "dataflows" in row):
         flows = row["dataflows"]
-        figure = _stacked(["/".join(flow["stationary"]) for flow in flows], [flow["parts_pj"] for flow in flows], "microjoules at 45 nm", 1e-6)
+        figure = _stacked(
+            ["/".join(flow["stationary"]) for flow in flows],
+            [flow["parts_pj"] for flow in flows],
+            "mJ at 45 nm",
+            1e-9,
+        )
         yield f"Where the GEMM's energy goes in {row['inputs']}, by what stays in the buffer / the local SRAM", figure

@@ -6,7 +6,7 @@ from typing import Any
 
 from bittrue.hardware.chip_lookup import FIGURES
 from bittrue.hardware.chips import Chip
-from bittrue.report.output import print_json, print_table, say
+from bittrue.report.output import print_table, say
 
 VERSION = 1
 Row = dict[str, Any]
@@ -20,8 +20,8 @@ def row(estimate: Any, **more: object) -> Row:
     return more | asdict(estimate)
 
 
-def show(data: Row, as_table: Callable[[Row], None], as_json: bool) -> None:
-    (print_json if as_json else as_table)({"version": VERSION} | data)
+def result(rows: Iterable[Row], **more: object) -> Row:
+    return {"version": VERSION, **more, "rows": list(rows)}
 
 
 def figure(value: float) -> str:
@@ -104,7 +104,7 @@ def print_collectives(data: Row) -> None:
     _print_notes(data["rows"])
 
 
-def _layout(layout: Row | None, copies: int = 1) -> str:
+def describe_layout(layout: Row | None, copies: int = 1) -> str:
     if layout is None:
         return "shared"
     from bittrue.cost.layout import Layout  # not at the top: it imports NumPy, and --help must not
@@ -121,7 +121,10 @@ def _say_service(data: Row) -> None:
 def print_frontier(data: Row) -> None:
     def cells(r: Row) -> tuple[object, ...]:
         rates = figure(r["tokens_per_second_per_user"]), figure(r["tokens_per_second_per_gpu"])
-        layouts = _layout(r["layout"], r["replicas"]), _layout(r["prefill_layout"], r["prefill_replicas"])
+        layouts = (
+            describe_layout(r["layout"], r["replicas"]),
+            describe_layout(r["prefill_layout"], r["prefill_replicas"]),
+        )
         bound = r["bound"].split()[0].replace("communication", "comms") + "*" * (r["basis"] != "fitted")
         return *rates, r["concurrency"], seconds(r["ttft_seconds"]), *layouts, bound
 
@@ -140,7 +143,7 @@ def print_server(data: Row) -> None:
     _say_service(data)
     memory = f"{size(r['weight_bytes'])} weights + {size(r['cache_bytes'])} cache, of {size(r['usable_bytes'])}"
     lines = {
-        "prefill": _layout(r["prefill_layout"], r["prefill_replicas"]),
+        "prefill": describe_layout(r["prefill_layout"], r["prefill_replicas"]),
         "memory a GPU": memory,
         "requests": f"{r['running']} running of {r['concurrency']}",
         "first token": seconds(r["ttft_seconds"]),
@@ -150,14 +153,14 @@ def print_server(data: Row) -> None:
         "bound": r["bound"],
         "basis": r["basis"],
     }
-    print_table(("layout", _layout(r["layout"])), lines.items())
+    print_table(("layout", describe_layout(r["layout"])), lines.items())
     _print_parts("a later token", r["parts"], seconds)
     _print_notes([r])
 
 
 def print_training(data: Row) -> None:
     (r,) = data["rows"]
-    say(f"{data['model']} in {data['recipe']} on {r['gpus']} x {r['gpu']} ({_layout(r['layout'])})", "bold")
+    say(f"{data['model']} in {data['recipe']} on {r['gpus']} x {r['gpu']} ({describe_layout(r['layout'])})", "bold")
     say(f"A step takes {seconds(r['seconds'])}: {figure(r['tokens_per_second'])} tok/s, {r['peak_share']:.0%} of peak.")
     say(f"Bound: {r['bound']}. Basis: {r['basis']}.")
     _print_parts("time", r["parts"], seconds)

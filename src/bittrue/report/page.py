@@ -39,7 +39,9 @@ def page(title: str, result: dict[str, Any], show: Callable[[Any], None], chart:
     with redirect_stdout(io.StringIO()) as tables:
         show(result)
     options = {"full_html": False, "include_plotlyjs": False, "config": {"displayModeBar": False, "responsive": True}}
-    figures = (f"<h2>{_text(name)}</h2>\n{figure.to_html(**options)}" for name, figure in getattr(charts, chart)(result))
+    figures = (
+        f"<h2>{_text(name)}</h2>\n{figure.to_html(**options)}" for name, figure in getattr(charts, chart)(result)
+    )
     known = set(_evidence(result))
     evidence = "".join(f"<li><b>{word}</b>: {meaning}</li>" for word, meaning in _MEANINGS.items() if word in known)
     versions = ", ".join(f"{name} {version(name)}" for name in ("bittrue", "torch", "transformers", "numpy", "plotly"))
@@ -52,8 +54,8 @@ def page(title: str, result: dict[str, Any], show: Callable[[Any], None], chart:
             f"<h1>{_text(title)}</h1>",
             f'<pre class="command">$ {_text(shlex.join(["bittrue", *sys.argv[1:]]))}</pre>',
             *figures,
-            f"<h2>Figures</h2>\n<pre>{_text(tables.getvalue())}</pre>",
-            f"<h2>Evidence</h2>\n<ul>{evidence or '<li>Computed from the formats alone; no GPU is involved.</li>'}</ul>",
+            f"<h2>Tables</h2>\n<pre>{_text(tables.getvalue())}</pre>",
+            f"<h2>Evidence</h2>\n<ul>{evidence or '<li>No GPU is involved.</li>'}</ul>",
             f"<footer>{_text(versions)}; Python {platform.python_version()} on {_text(platform.machine())}</footer>",
             "</html>\n",
         ]
