@@ -53,7 +53,7 @@ def test_plan(drawn, folder, tmp_path):
 def test_a_tensor(drawn, tmp_path):
     np.save(path := tmp_path / f"{HOSTILE}.npy", np.random.default_rng(0).standard_normal((64, 64)))
     body = drawn("explain", path, "--schemes", "mxfp4")
-    assert body.count('class="js-line"') == 15 + 2  # the grid, and the clip levels
+    assert body.count('class="js-line"') == 15 + 2 + 2  # the grid, the clip levels, and their legend
     assert "&lt;b id=injected&gt;" in body
 
 
