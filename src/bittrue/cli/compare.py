@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from bittrue.cli.model_options import Calibration, Dtype, Reference, TrustRemoteCode
 from bittrue.cli.options import Json, listed
 from bittrue.errors import check_count
 from bittrue.hardware.devices import get_device
@@ -12,25 +13,33 @@ from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.comparison import print_comparison
 from bittrue.report.output import print_json, progress_bar
 
+_USUAL = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
+
 
 def compare(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M",
+    model: Annotated[
+        str, typer.Argument(help="A hub name or a folder, quantised or not.")
+    ] = "HuggingFaceTB/SmolLM2-135M",
     gpu: Annotated[list[str], typer.Option(help="Names, ideal or .toml files, with commas between.")] = ["b200"],
-    recipes: Annotated[list[str], typer.Option("--recipes", "--recipe", help="Names or .toml files, likewise.")] = [
-        "bf16,fp8,mxfp8,mxfp4,nvfp4"
-    ],
+    recipes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--recipes",
+            "--recipe",
+            help=f"Names or .toml files, likewise. Default: {', '.join(_USUAL)}; for a quantised checkpoint, its own.",
+        ),
+    ] = None,
+    reference: Reference = None,
     text: Annotated[Path | None, typer.Option(help="Text or JSON Lines to evaluate on. Default: built in.")] = None,
-    calibration: Annotated[Path | None, typer.Option(help="Other text, to fix per-tensor activation scales.")] = None,
+    calibration: Calibration = None,
     tokens: Annotated[int | None, typer.Option(help="Tokens to evaluate. Default: up to 2048.")] = None,
     window: Annotated[int | None, typer.Option(help="Tokens that the model sees at once. Default: 512.")] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="For what a recipe leaves wide. Default: bf16, or fp16 before Ampere.")
-    ] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    dtype: Dtype = None,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
     """Measure what each recipe, on each GPU, does to a causal language model."""
-    chosen = [get_recipe(name) for name in listed("--recipes", recipes)]
+    chosen = [get_recipe(name) for name in listed("--recipes", recipes)] if recipes else []
     chips = listed("--gpu", gpu)
     for name in chips:
         get_device(name)
@@ -40,13 +49,15 @@ def compare(
             check_count(option, value, 2, 1 << 40)
 
     from bittrue.models import compare as comparing
-    from bittrue.models.loading import Source, quieten
+    from bittrue.models.lineup import Lineup
+    from bittrue.models.loading import quieten
     from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
 
     quieten()
-    candidates = [comparing.Candidate(recipe, chip, wide) for chip in chips for recipe in chosen]
     sample = comparing.Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
     check_readable(sample.evaluation, sample.calibration)
+    lineup = Lineup(model, reference, trust_remote_code)
+    lineup.enter(chosen if chosen or lineup.source.dialect else list(map(get_recipe, _USUAL)), chips, wide)
     with progress_bar() as progress:
-        result = comparing.compare(Source(model, trust_remote_code), candidates, sample, progress)
+        result = comparing.compare(lineup, sample, progress)
     (print_json if as_json else print_comparison)(result)

@@ -22,6 +22,7 @@ from bittrue.quant.quantize import quantize
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.scales import scale_values
 from bittrue.quant.sparse import Sparse
+from bittrue.quant.variants import Stacked
 
 Side = NDArray[Any] | Quantized | Sparse  # [..., rows, k]: A as it stands, or B transposed
 
@@ -157,6 +158,8 @@ def prepare(side: Side, encoding: Encoding, dp: Datapath | None, rounding: str |
     if isinstance(side, np.ndarray):
         assert not isinstance(encoding, Scheme)
         return Prepared(Operand(stacked(input_codes(side, encoding, rounding)), encoding, k), batch)
+    if isinstance(side, Stacked):
+        return replace(prepare(side.unscaled, encoding, dp, rounding, what), row_scales=side.row_scales)
 
     side = _along_k(side, what)
     scheme, stored = side.scheme, side.stored_scales

@@ -1,10 +1,13 @@
 """Opening a causal language model, or saying in one message why that cannot be done."""
 
+import copy
+import json
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +15,31 @@ import psutil
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import is_offline_mode
+from huggingface_hub import is_offline_mode, snapshot_download
+from torch import Tensor
 
 from bittrue.errors import BittrueError
+from bittrue.models.checkpoints import reading
+from bittrue.models.checkpoints.dialects import Dialect, dialect_of
+from bittrue.models.checkpoints.files import read_json
+
+_QUANTISER_TENSOR = re.compile(
+    r"(weight|input|output|activation|quant|global|\.[qkv]|\.kv)_scale|[._]scales$|_(zero_point|g_idx|amax|packed)$"
+)
+
+
+def load(model: str | Path, *, trust_remote_code: bool = False) -> Any:
+    """A causal language model in float32, from a hub name or a folder.
+
+    A quantised checkpoint comes with its weights expanded, and `emulate` runs it with its stored codes and scales.
+    """
+    if not isinstance(model, str | Path):
+        raise BittrueError(f"load takes a hub name or a folder, not {type(model).__name__}; pass a model to emulate.")
+    return Source(str(model), trust_remote_code).load()
 
 
 class Source:
-    """A hub name or a folder. The configuration and the tokenizer load at once, and the weights when asked for."""
+    """A hub name or a folder. The configuration loads at once, and the tokenizer and the weights when asked for."""
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         folder = Path(name).expanduser()
@@ -29,35 +50,92 @@ class Source:
         elif folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise BittrueError(f"There is no folder {name}; give a model's folder, or a hub name such as org/model.")
         with self._explained("configuration"):
-            self.config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self._trust)
-        if getattr(self.config, "quantization_config", None):
-            raise BittrueError(f"{name} is quantised already; give the model that it was made from.")
-        self.parameters = self._count_parameters()
+            self.config = self._configuration()
+        self.saved_as: torch.dtype | None = self.config.dtype
+        self.dialect = self._dialect()  # None unless it is quantised
+        self.skeleton = self._skeleton()
+        self.parameters: int = sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @cached_property
+    def tokenizer(self) -> Any:
         with self._explained("tokenizer"):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._trust)
-        if not self.tokenizer("The text", add_special_tokens=False).input_ids or len(self.tokenizer) < 16:
-            raise BittrueError(f"{name} has no usable tokenizer; save one there with tokenizer.save_pretrained.")
+            found = transformers.AutoTokenizer.from_pretrained(
+                self.name, config=self.config, trust_remote_code=self._trust
+            )
+        if not found("The text", add_special_tokens=False).input_ids or len(found) < 16:
+            raise BittrueError(f"{self.name} has no usable tokenizer; save one there with tokenizer.save_pretrained.")
+        return found
+
+    def check_ids(self, ids: list[int]) -> None:
+        if max(ids) >= self.skeleton.get_input_embeddings().num_embeddings:
+            raise BittrueError(f"The tokenizer of {self.name} has more tokens than the model; save the right one.")
 
     @property
     def longest_window(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def _count_parameters(self) -> int:
+    def _configuration(self) -> Any:
+        if (path := Path(self.name, "config.json")).is_file():
+            table = read_json(path)
+            try:
+                json.loads(path.read_text("utf-8"))
+            except ValueError:  # transformers reads neither a byte order mark nor UTF-16
+                return transformers.AutoConfig.for_model(**table)
+        return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self._trust)
+
+    def _dialect(self) -> Dialect | None:
+        """Takes the quantisation out of the configuration, so that transformers builds an ordinary model."""
+        tables = [vars(part).pop("quantization_config", None) for part in (self.config, self.config.get_text_config())]
+        if not (table := tables[0] or tables[1]):
+            with suppress(OSError):  # Older ModelOpt checkpoints have this file only.
+                beside = transformers.utils.cached_file(self.name, "hf_quant_config.json")
+                table = beside and {"quant_method": "modelopt"} | read_json(Path(beside))
+        with reading.understood(self.name):
+            return dialect_of(table) if table else None
+
+    def _skeleton(self) -> Any:
+        """The model without its weights."""
         kinds = self.config.architectures or []
         causal = any(re.search("CausalLM|LMHead|ConditionalGeneration", kind) for kind in kinds) or not kinds
         known = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.config, "auto_map")
         if not (causal and known) or self.config.is_encoder_decoder:
             raise self._not_causal(f"it is a {', '.join(kinds) or self.config.model_type}")
         with self._explained("configuration"), torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(self.config, trust_remote_code=self._trust)
-        return sum(parameter.numel() for parameter in skeleton.parameters())
+            config = copy.deepcopy(self.config)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self._trust)
 
     def load(self) -> Any:
         """The model in float32."""
+        if self.dialect is None:
+            return self._built(None)
+        folder = Path(self.name)
+        if not folder.is_dir():
+            with self._explained("weights"):
+                wanted = ["*.safetensors", "*.json"]
+                folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*"))
+        model = reading.read(folder, self.name, self.dialect, self._built)
+        if (path := folder / "generation_config.json").is_file():
+            with self._explained("generation settings"):
+                model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
+        return model
+
+    def _built(self, tensors: dict[str, Tensor] | None) -> Any:
+        """From these tensors, or else from its own files."""
+        config = copy.deepcopy(self.config)
+        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
         with self._explained("weights"):
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=torch.float32, trust_remote_code=self._trust, output_loading_info=True
-            )
+            if tensors is None:
+                model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                    self.name, trust_remote_code=self._trust, **options
+                )
+            else:  # transformers unties a head that is stored with other values than the embedding's
+                model, found = type(self.skeleton).from_pretrained(None, state_dict=tensors, **options)
+        for key in sorted(found["unexpected_keys"]):
+            if _QUANTISER_TENSOR.search(key) or (self.dialect and "scale" in key):
+                raise BittrueError(
+                    f"{self.name} holds the tensor {key}, which its quantization_config does not account for, so the "
+                    "model would run without it. Check that config.json belongs to these weights."
+                )
         if missing := sorted(found["missing_keys"]):
             raise BittrueError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}; save it again whole.")
         for name, parameter in model.named_parameters():
@@ -76,6 +154,8 @@ class Source:
     def _explained(self, part: str) -> Iterator[None]:
         try:
             yield
+        except BittrueError:
+            raise
         except Exception as error:  # transformers, tokenizers and safetensors raise every kind
             raise BittrueError(self._diagnosis(part, error)) from error
 

@@ -15,11 +15,24 @@ def print_comparison(result: dict[str, Any]) -> None:
     first = ("float32", "", f"{reference['perplexity']:.2f}", "", "", "", "32.00", _megabytes(reference), "")
     print_table(_HEADERS, [first, *(_cells(row, notes) for row in rows)])
     say("\nKL: nats per token from float32. bits: per linear-layer weight. MB: whole model.", "dim")
+    if remark := about_reference(result):
+        say(remark, "dim")
     if result["windows"] < 2:
         say("An interval needs two windows or more.", "dim")
     for number, note in enumerate(notes, 1):
         say(f"[{number}] {note}")
     _print_estimates([row for row in rows if row["estimate"]])
+
+
+def about_reference(result: dict[str, Any]) -> str:
+    """Which model float32 stands for, unless that is plain."""
+    reference = result["reference"]
+    if reference["dequantized"]:
+        return (
+            "float32 is the checkpoint's own weights, expanded, so their rounding is unseen.\n"
+            "To see it, give the original model with --reference."
+        )
+    return "" if reference["model"] == result["model"] else f"float32 is {reference['model']}."
 
 
 def _print_estimates(rows: list[dict[str, Any]]) -> None:

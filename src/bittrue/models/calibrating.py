@@ -1,0 +1,47 @@
+"""Calibration on a text file, the same for every command, so that all of them get the same weights."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bittrue.errors import BittrueError
+from bittrue.models import text
+from bittrue.models.loading import Source
+from bittrue.nn.emulate import calibrate, needs_calibration
+from bittrue.nn.fixed import Fixed
+from bittrue.recipes.recipe import Recipe
+
+TOKENS, WINDOW = 4096, 512
+
+Progress = Callable[[str, int, int], None]  # what is happening, steps done, steps in all
+
+
+class Calibrator:
+    """Reads the text at once, so that a bad one is refused before the model is loaded."""
+
+    def __init__(self, source: Source, path: Path, recipes: Iterable[Recipe]) -> None:
+        window = min(WINDOW, source.longest_window or WINDOW)
+        self._windows = [[5, 6, 7]]  # enough to find the layers
+        self._done: dict[Recipe, Fixed] = {}
+        if any(map(needs_calibration, recipes)):
+            self._windows = list(text.windows(path, source.tokenizer, TOKENS, window))
+            if sum(map(len, self._windows)) < window:
+                raise BittrueError(f"{path} is too short; give --calibration {window} tokens or more.")
+            source.check_ids([token for ids in self._windows for token in ids])
+
+    def with_weights(self, model: Any, recipe: Recipe, progress: Progress) -> Fixed:
+        if (nameless := replace(recipe, name="")) not in self._done:
+            batches = [{"input_ids": torch.tensor([ids]), "use_cache": False} for ids in self._windows]
+            self._done[nameless] = calibrate(model, recipe, batches, progress)
+        return replace(self._done[nameless], recipe=recipe)
+
+    def for_emulation(self, model: Any, recipe: Recipe, progress: Progress) -> Fixed | None:
+        """Weights that are rounded to nearest need no data, so such recipes share one pass for their static scales."""
+        if any(rule.methods for rule in recipe.rules):
+            return self.with_weights(model, recipe, progress)
+        if not needs_calibration(recipe):
+            return None
+        return replace(self.with_weights(model, replace(recipe, rules=(), dtype=None), progress), recipe=recipe)

@@ -1,0 +1,71 @@
+"""`bittrue generate`: the likeliest token at each step, from the float32 model and from each candidate."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bittrue.errors import BittrueError
+from bittrue.models.calibrating import Progress
+from bittrue.models.lineup import Lineup
+
+VERSION = 1  # of the result's layout
+
+
+def generate(
+    lineup: Lineup, prompt: str, chat: bool, tokens: int, calibration: Path, progress: Progress
+) -> dict[str, Any]:
+    tokenizer, given = lineup.source.tokenizer, _prompt_ids(lineup, prompt, chat, tokens)
+    lineup.load(calibration, len(given), progress)
+    ends = lineup.original.generation_config.eos_token_id
+    stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+    steps = tokens * (1 + len(lineup.candidates))
+
+    def said(model: Any, turn: int, what: str) -> dict[str, Any]:
+        ids: list[int] = []
+        state: dict[str, Any] = {}
+        while len(ids) < tokens and not stops.intersection(ids[-1:]):
+            progress(what, turn * tokens + len(ids), steps)
+            output = model(input_ids=torch.tensor([ids[-1:] if state else given + ids]), use_cache=True, **state)
+            if output.logits[0, -1].isnan().any():
+                raise BittrueError(f"The logits of {what} hold NaN: something overflowed. Try a wider recipe or dtype.")
+            ids.append(int(output.logits[0, -1].argmax()))
+            state = {key: output[key] for key in ("past_key_values",) if key in output}
+        # Some tokenizers drop the space before the first word of whatever they decode.
+        before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, given + ids))
+        text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids, skip_special_tokens=True)
+        return {"text": text, "ids": ids}
+
+    rows = []
+    with torch.no_grad():
+        original = said(lineup.original, 0, "float32")
+        for turn, candidate in enumerate(lineup.candidates, 1):
+            with candidate.running() as model:
+                found = said(model, turn, str(candidate))
+            pairs = enumerate(zip(original["ids"], found["ids"], strict=False))
+            same = next((place for place, (a, b) in pairs if a != b), len(found["ids"]))
+            about = {"recipe": candidate.recipe.name, "gpu": candidate.gpu_name, "dtype": candidate.dtype.name}
+            evidence = {"evidence": candidate.emulation.run.evidence, "notes": candidate.notes}
+            rows.append(about | found | {"same_tokens": same} | evidence)
+    progress("done", steps, steps)
+    reference = lineup.about_reference() | original
+    return {"version": VERSION, "model": lineup.source.name, "prompt": prompt, "reference": reference, "rows": rows}
+
+
+def _prompt_ids(lineup: Lineup, prompt: str, chat: bool, tokens: int) -> list[int]:
+    source, longest = lineup.source, lineup.longest_window
+    prompt = prompt.encode("utf-8", "replace").decode()  # a shell can pass bytes that are no text
+    if chat:
+        if not source.tokenizer.chat_template:
+            raise BittrueError(f"{source.name} has no chat template; leave --chat out.")
+        turns = [{"role": "user", "content": prompt}]
+        prompt = source.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    ids = list(source.tokenizer(prompt, add_special_tokens=not chat, verbose=False).input_ids)
+    if not ids:
+        raise BittrueError("--prompt holds no token; give some text to continue.")
+    if longest and len(ids) + tokens > longest:
+        raise BittrueError(
+            f"{source.name} reads at most {longest} tokens, and the prompt has {len(ids)}; cut it, or lower --tokens."
+        )
+    source.check_ids(ids)
+    return ids
