@@ -148,7 +148,7 @@ def test_a_recipe_file_saved_on_windows(run, folder, tmp_path):
         ({"hidden_size": 65536, "num_hidden_layers": 99}, "will not fit in memory"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"num_hidden_layers": 3}, "lacks 9 weights"),
-        ({"quantization_config": {"quant_method": "other"}}, "quantised already"),
+        ({"quantization_config": {"quant_method": "other"}}, "quant_method is 'other'"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "own.Config"}}, "--trust-remote-code"),
     ],
 )

@@ -80,6 +80,9 @@ def quantised_layers(model: Any, recipe: Recipe) -> dict[str, Formats]:
             for scheme in filter(None, chosen[layer.key]):
                 _check_blocks(layer, scheme, [other for other in narrow if scheme in chosen[other.key]])
     _warn_of_split_groups(model, narrow, chosen)
+    if any(layer.weight.ndim == 3 and chosen[layer.key][0].global_scale for layer in narrow):
+        message = "transformers 5.27 ignores the global scales of NVFP4 experts; read this checkpoint with bt.load."
+        warnings.warn(message, BittrueWarning, stacklevel=2)
     return chosen
 
 
