@@ -112,6 +112,7 @@ def test_bad_text(name, content, words, run, folder, tmp_path):
         (["--tokens", "0"], "--tokens"),
         (["--tokens", "99999"], "too few"),
         (["--window", "9999"], "at most 2048"),
+        (["--calibration", text.EVALUATION], "in the calibration text too"),
         (["--text", "absent.txt"], "Cannot read absent.txt"),
     ],
 )

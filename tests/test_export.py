@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers as hf
 from checkpoint_tools import DOWN, IDS, QUICK, config_in, distance, emulated, rewrite, saved, tensors_in, tiny
-from compressed_tensors.compressors import NVFP4PackedCompressor
-from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
 
 import bittrue as bt
 from bittrue.models import calibrating, text
@@ -165,22 +165,29 @@ def test_a_tied_head_is_quantised_and_the_embedding_is_not(export, source):
     assert tensors_in(out)[key].view(torch.int16).equal(tensors_in(source)[key].view(torch.int16))
     assert torch.equal(emulated(load(out)), logits)
     theirs = hf.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    (out / "config.json").write_text(json.dumps(config_in(out) | {"tie_word_embeddings": True}))  # as others leave it
+    assert torch.equal(emulated(load(out)), logits)
     assert distance(theirs(IDS).logits, logits) < 1e-5 < distance(load(source)(IDS).logits, logits)
 
 
-@pytest.mark.parametrize("recipe", ["w8a16", "fp8_row", "mxfp4", "mxfp8", "nvfp4"])
-@pytest.mark.parametrize("kind", ["Mixtral", "Qwen3Moe"])
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [("Mixtral", "w8a16"), ("Mixtral", "nvfp4"), *(("Qwen3Moe", name) for name in ("fp8", "int8", "mxfp4", "mxfp8"))],
+)
 def test_experts_are_written_one_by_one(kind, recipe, export, folder, tmp_path):
     sizes = {"num_local_experts": 3} if kind == "Mixtral" else {"num_experts": 3, "moe_intermediate_size": 32}
     model = saved(tiny(kind, num_experts_per_tok=2, **sizes), tmp_path / "model", folder)
     out, logits = export(model, recipe), evaluation_of(model, recipe)[0]
     assert {key.rpartition(".")[0] for key in tensors_in(out)} == {key.rpartition(".")[0] for key in tensors_in(model)}
     assert torch.equal(emulated(ours := load(out)), logits)
-    if recipe == "nvfp4":  # transformers ignores their global scales, so ask compressed-tensors itself
-        stored, scheme = tensors_in(out), preset_name_to_scheme("NVFP4", ["Linear"])
+    if recipe in ("int8", "mxfp8", "nvfp4"):
+        with pytest.warns(bt.BittrueWarning, match="transformers 5.27 misreads"):  # so ask compressed-tensors itself
+            quantised_layers(ours, get_recipe(recipe))
+        stored, table = tensors_in(out), config_in(out)["quantization_config"]["config_groups"]["group_0"]
         prefix = next(key for key in stored if re.search(r"experts.2.(w2|down_proj)", key)).rpartition(".")[0] + "."
         parts = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
-        found = NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
+        reader = BaseCompressor.get_value_from_registry(table["format"])
+        found = reader.decompress(parts, QuantizationScheme(**table))["weight"]
         assert distance(found, ours.model.layers[0].mlp.experts.down_proj[2]) < 2**-7
         return
     theirs = hf.AutoModelForCausalLM.from_pretrained(out)

@@ -27,7 +27,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from huggingface_hub import constants
 from safetensors.torch import load_file
 from torchao.prototype.mx_formats.mx_tensor import to_mx
-from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import bittrue as bt
@@ -163,8 +163,11 @@ def test_fine_grained_fp8(kind, scale_fmt, folder, tmp_path):
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64} if kind != "Llama" else {}
     path = fine_grained(saved(tiny(kind, **sizes), tmp_path, folder), (32, 32), scale_fmt=scale_fmt)
     model = load(path)
-    config = hf.FineGrainedFP8Config(weight_block_size=(32, 32), scale_fmt=scale_fmt, dequantize=True)
-    theirs = hf.AutoModelForCausalLM.from_pretrained(path, quantization_config=config, dtype=torch.float32)
+    stored, reader = tensors_in(path), Fp8Dequantize(None)
+    for key in [key for key in stored if key.endswith("_scale_inv")]:
+        name = key.removesuffix("_scale_inv")
+        stored[name] = reader._dequantize_one(stored[name], stored.pop(key), torch.float32)
+    theirs = type(model).from_pretrained(None, config=model.config, state_dict=stored)
     torch.testing.assert_close(model.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     with torch.no_grad(), bt.emulate(model, gpu="ideal", dtype="fp32") as run:
         assert 0.005 < distance(model(IDS).logits, theirs(IDS).logits) < 0.3
@@ -359,7 +362,7 @@ def test_the_reference(run, modelopt, folder, tmp_path):
     assert 0 < alone["rows"][0]["kl"] < against["rows"][0]["kl"]
     assert "--reference" in run("compare", path, *QUICK[:-1])
     assert "--reference" in run("compare", path, "--recipes", "fp8", status=2)
-    assert "quantised itself" in run("compare", original, "--reference", path, status=2)
+    assert "quantised already" in run("compare", original, "--reference", path, status=2)
     other = saved(tiny(vocab_size=512), tmp_path / "other", folder)
     assert "different vocabularies" in run("compare", path, "--reference", other, status=2)
 

@@ -49,15 +49,18 @@ def compare(
             check_count(option, value, 2, 1 << 40)
 
     from bittrue.models import compare as comparing
-    from bittrue.models.lineup import Lineup
-    from bittrue.models.loading import quieten
+    from bittrue.models.lineup import candidates_for
+    from bittrue.models.loading import Source, quieten
     from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
 
     quieten()
     sample = comparing.Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
     check_readable(sample.evaluation, sample.calibration)
-    lineup = Lineup(model, reference, trust_remote_code)
-    lineup.enter(chosen if chosen or lineup.source.dialect else list(map(get_recipe, _USUAL)), chips, wide)
+    source = Source(model, trust_remote_code, quantised=True)
+    original = None if reference is None else Source(reference, trust_remote_code)
+    chosen = chosen if chosen or source.dialect else list(map(get_recipe, _USUAL))
+    candidates = candidates_for(source, chosen, chips, wide)
+    comparing.check_apart(source, chosen, sample)
     with progress_bar() as progress:
-        result = comparing.compare(lineup, sample, progress)
+        result = comparing.compare(source, candidates, sample, progress, original)
     (print_json if as_json else print_comparison)(result)

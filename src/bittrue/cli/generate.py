@@ -38,16 +38,17 @@ def generate(
         raise BittrueError("--prompt is empty; give some text to continue.")
 
     from bittrue.models import generate as generating
-    from bittrue.models.lineup import Lineup
-    from bittrue.models.loading import quieten
+    from bittrue.models.lineup import Lineup, candidates_for
+    from bittrue.models.loading import Source, quieten
     from bittrue.models.text import CALIBRATION, check_readable
 
     quieten()
     check_readable(text := calibration or CALIBRATION)
-    lineup = Lineup(model, reference, trust_remote_code)
-    if not (chosen or lineup.source.dialect):
+    source = Source(model, trust_remote_code, quantised=True)
+    if not (chosen or source.dialect):
         raise BittrueError(f"{model} is not quantised; say how to run it, as in --recipe nvfp4.")
-    lineup.enter(chosen, [gpu], wide)
+    original = None if reference is None else Source(reference, trust_remote_code)
+    lineup = Lineup(source, candidates_for(source, chosen, [gpu], wide), original)
     with progress_bar() as progress:
         result = generating.generate(lineup, prompt, chat, tokens, text, progress)
     (print_json if as_json else print_generation)(result)

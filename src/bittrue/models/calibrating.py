@@ -19,18 +19,22 @@ TOKENS, WINDOW = 4096, 512
 Progress = Callable[[str, int, int], None]  # what is happening, steps done, steps in all
 
 
+def calibration_windows(source: Source, path: Path, window: int | None = None) -> list[list[int]]:
+    window = window or min(WINDOW, source.longest_window or WINDOW)
+    found = list(text.windows(path, source.tokenizer, TOKENS, window))
+    if sum(map(len, found)) < min(window, WINDOW):
+        raise BittrueError(f"{path} is too short; give --calibration {min(window, WINDOW)} tokens or more.")
+    source.check_ids([token for ids in found for token in ids])
+    return found
+
+
 class Calibrator:
     """Reads the text at once, so that a bad one is refused before the model is loaded."""
 
     def __init__(self, source: Source, path: Path, recipes: Iterable[Recipe]) -> None:
-        window = min(WINDOW, source.longest_window or WINDOW)
-        self._windows = [[5, 6, 7]]  # enough to find the layers
+        # Without data, a few tokens are enough to find the layers.
+        self._windows = calibration_windows(source, path) if any(map(needs_calibration, recipes)) else [[5, 6, 7]]
         self._done: dict[Recipe, Fixed] = {}
-        if any(map(needs_calibration, recipes)):
-            self._windows = list(text.windows(path, source.tokenizer, TOKENS, window))
-            if sum(map(len, self._windows)) < window:
-                raise BittrueError(f"{path} is too short; give --calibration {window} tokens or more.")
-            source.check_ids([token for ids in self._windows for token in ids])
 
     def with_weights(self, model: Any, recipe: Recipe, progress: Progress) -> Fixed:
         if (nameless := replace(recipe, name="")) not in self._done:

@@ -11,10 +11,12 @@ import torch
 from bittrue.cost.summary import INPUT_LEN, OUTPUT_LEN, speed_on_one_gpu
 from bittrue.errors import BittrueError
 from bittrue.models import text
-from bittrue.models.calibrating import Progress
+from bittrue.models.calibrating import Progress, calibration_windows
 from bittrue.models.lineup import Candidate, Lineup
+from bittrue.models.loading import Source
 from bittrue.models.metrics import Tally
-from bittrue.nn.emulate import Emulation
+from bittrue.nn.emulate import Emulation, needs_calibration
+from bittrue.recipes.recipe import Recipe
 
 VERSION = 1  # of the result's layout
 TOKENS, WINDOW = 2048, 512
@@ -30,9 +32,10 @@ class Sample:
     window: int | None = None
 
 
-def compare(lineup: Lineup, sample: Sample, progress: Progress) -> dict[str, Any]:
-    source, candidates = lineup.source, lineup.candidates
-    tokens, window = _sizes(lineup, sample)
+def compare(
+    source: Source, candidates: list[Candidate], sample: Sample, progress: Progress, original: Source | None = None
+) -> dict[str, Any]:
+    lineup, (tokens, window) = Lineup(source, candidates, original), _sizes(source, sample)
     lineup.load(sample.calibration, window, progress)
     done, passes = 0, -(-(tokens - 1) // window) * (1 + len(candidates))
 
@@ -67,8 +70,15 @@ def compare(lineup: Lineup, sample: Sample, progress: Progress) -> dict[str, Any
     }
 
 
-def _sizes(lineup: Lineup, sample: Sample) -> tuple[int, int]:
-    source, longest = lineup.source, lineup.longest_window
+def check_apart(source: Source, recipes: list[Recipe], sample: Sample) -> None:
+    """Refuse to calibrate on the text that is evaluated."""
+    if any(map(needs_calibration, recipes)):
+        evaluation = text.windows(sample.evaluation, source.tokenizer, *_sizes(source, sample))
+        text.check_unseen(calibration_windows(source, sample.calibration), list(evaluation))
+
+
+def _sizes(source: Source, sample: Sample) -> tuple[int, int]:
+    longest = source.longest_window
     if sample.window and longest and sample.window > longest:
         raise BittrueError(f"{source.name} reads at most {longest} tokens at once; lower --window.")
     wanted = sample.tokens or max(TOKENS, sample.window or 0)

@@ -25,8 +25,6 @@ def export(
     shard_bytes: int,
     progress: Progress,
 ) -> dict[str, Any]:
-    if source.dialect:
-        raise BittrueError(f"{source.name} is quantised already; export the model that it was made from.")
     if any(Path(given).expanduser().resolve().is_relative_to(target) for given in (source.name, calibration)):
         raise BittrueError(f"{target} holds this command's own input; give -o a new folder.")
     chosen = quantised_layers(source.skeleton, recipe)

@@ -30,7 +30,7 @@ def generate(
             if output.logits[0, -1].isnan().any():
                 raise BittrueError(f"The logits of {what} hold NaN: something overflowed. Try a wider recipe or dtype.")
             ids.append(int(output.logits[0, -1].argmax()))
-            state = {key: output[key] for key in ("past_key_values",) if key in output}
+            state = {key: output[key] for key in ("cache", "past_key_values") if key in output}  # by version
         # Some tokenizers drop the space before the first word of whatever they decode.
         before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, given + ids))
         text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids, skip_special_tokens=True)
@@ -53,7 +53,7 @@ def generate(
 
 
 def _prompt_ids(lineup: Lineup, prompt: str, chat: bool, tokens: int) -> list[int]:
-    source, longest = lineup.source, lineup.longest_window
+    source, longest = lineup.source, lineup.source.longest_window
     prompt = prompt.encode("utf-8", "replace").decode()  # a shell can pass bytes that are no text
     if chat:
         if not source.tokenizer.chat_template:

@@ -64,40 +64,33 @@ class Candidate:
             raise BittrueError(self.emulation.unused_rules()[0])
 
 
+def candidates_for(source: Source, recipes: list[Recipe], gpus: list[str], dtype: Format | None) -> list[Candidate]:
+    entries = [None, *recipes] if source.dialect else [*recipes]
+    return [Candidate(recipe, gpu, dtype) for gpu in gpus for recipe in entries]
+
+
 class Lineup:
     original: Any  # the reference, once it is loaded
 
-    def __init__(self, model: str, reference: str | None, trust_remote_code: bool) -> None:
-        self.source = self.reference = Source(model, trust_remote_code)
-        self.candidates: list[Candidate] = []
+    def __init__(self, source: Source, candidates: list[Candidate], reference: Source | None) -> None:
+        """A quantised checkpoint runs as it is stored, and any recipes then apply to its reference."""
+        self.source, self.candidates, self.reference = source, candidates, reference or source
+        if self.reference.dialect and not all(candidate.stored for candidate in candidates):
+            raise BittrueError(
+                f"{source.name} is quantised already, and runs as it is stored. Leave the recipe out, or give "
+                "the original with --reference to apply it to."
+            )
         if reference is None:
             return
-        self.reference = Source(reference, trust_remote_code)
-        if self.reference.dialect:
-            raise BittrueError(f"{reference} is quantised itself; give --reference the model that it was made from.")
-        sizes = {len(each.skeleton.get_input_embeddings().weight) for each in (self.source, self.reference)}
-        ours, theirs = (each.tokenizer.get_vocab() for each in (self.source, self.reference))
-        if len(sizes) > 1 or not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
+        sizes = {len(each.skeleton.get_input_embeddings().weight) for each in (source, reference)}
+        ours, theirs = (each.tokenizer.get_vocab().items() for each in (source, reference))
+        if len(sizes) > 1 or not (ours <= theirs or theirs <= ours):
             raise BittrueError(
-                f"{model} and {reference} have different vocabularies; give --reference the model it was made from."
+                f"{source.name} and {reference.name} have different vocabularies; give --reference the original."
             )
-
-    @property
-    def longest_window(self) -> int | None:
-        return min(filter(None, (self.source.longest_window, self.reference.longest_window)), default=None)
 
     def about_reference(self) -> dict[str, Any]:
         return {"model": self.reference.name, "dequantized": self.reference.dialect is not None}
-
-    def enter(self, recipes: list[Recipe], gpus: list[str], dtype: Format | None) -> None:
-        """A quantised checkpoint runs as it is stored, and any recipes then apply to its reference."""
-        if recipes and self.reference.dialect:
-            raise BittrueError(
-                f"{self.source.name} is quantised already, and runs as it is stored. Leave the recipe out, or give "
-                "the original with --reference to apply it to."
-            )
-        entries = [None, *recipes] if self.source.dialect else [*recipes]
-        self.candidates += [Candidate(recipe, gpu, dtype) for gpu in gpus for recipe in entries]
 
     def load(self, calibration: Path, window: int, progress: Progress) -> None:
         plain = self.reference if self.source.dialect else self.source

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +35,14 @@ def load(model: str | Path, *, trust_remote_code: bool = False) -> Any:
     """
     if not isinstance(model, str | Path):
         raise BittrueError(f"load takes a hub name or a folder, not {type(model).__name__}; pass a model to emulate.")
-    return Source(str(model), trust_remote_code).load()
+    return Source(str(model), trust_remote_code, quantised=True).load()
 
 
 class Source:
     """A hub name or a folder. The configuration loads at once, and the tokenizer and the weights when asked for."""
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False, *, quantised: bool = False) -> None:
+        """`quantised` says whether a quantised checkpoint will do."""
         folder = Path(name).expanduser()
         self.name, self._trust = str(folder) if folder.is_dir() else name, trust_remote_code
         if folder.is_dir():
@@ -53,6 +54,8 @@ class Source:
             self.config = self._configuration()
         self.saved_as: torch.dtype | None = self.config.dtype
         self.dialect = self._dialect()  # None unless it is quantised
+        if self.dialect and not quantised:
+            raise BittrueError(f"{name} is quantised already; give the model that it was made from.")
         self.skeleton = self._skeleton()
         self.parameters: int = sum(parameter.numel() for parameter in self.skeleton.parameters())
 
@@ -106,23 +109,23 @@ class Source:
 
     def load(self) -> Any:
         """The model in float32."""
-        if self.dialect is None:
-            return self._built(None)
         folder = Path(self.name)
+        if self.dialect is None:
+            return self._built(folder, None)
         if not folder.is_dir():
             with self._explained("weights"):
                 wanted = ["*.safetensors", "*.json"]
                 folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*"))
-        model = reading.read(folder, self.name, self.dialect, self._built)
-        if (path := folder / "generation_config.json").is_file():
-            with self._explained("generation settings"):
-                model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
-        return model
+        return reading.read(folder, self.name, self.dialect, partial(self._built, folder))
 
-    def _built(self, tensors: dict[str, Tensor] | None) -> Any:
+    def _built(self, folder: Path, tensors: dict[str, Tensor] | None) -> Any:
         """From these tensors, or else from its own files."""
-        config = copy.deepcopy(self.config)
-        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+        options = {"config": copy.deepcopy(self.config), "dtype": torch.float32, "output_loading_info": True}
+        if folder.is_dir():
+            with self._explained("generation settings"):
+                settings, path = transformers.GenerationConfig, folder / "generation_config.json"
+                own = settings.from_dict(read_json(path)) if path.is_file() else settings.from_model_config(self.config)
+            options["generation_config"] = own
         with self._explained("weights"):
             if tensors is None:
                 model, found = transformers.AutoModelForCausalLM.from_pretrained(

@@ -12,7 +12,9 @@ from bittrue.errors import BittrueError
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.gpus import IDEAL
 from bittrue.models import plan_options, text
-from bittrue.models.compare import Candidate, Progress, Sample, _calibration, _sizes, compare
+from bittrue.models.calibrating import Progress, calibration_windows
+from bittrue.models.compare import Sample, _sizes, compare
+from bittrue.models.lineup import Candidate
 from bittrue.models.loading import Source, free_memory
 from bittrue.models.plan_options import Group, Option
 from bittrue.models.plan_solver import assign, least, total
@@ -25,7 +27,6 @@ _KL, _BITS, _SECONDS = map(attrgetter, ("kl", "bits", "seconds"))
 _MARGIN = 0.9  # of --max-kl, that the search aims for, since other text gives another KL
 _CLOSE = 0.85  # of that aim, which is near enough
 _TRIALS = 4
-_PHRASE = 16  # tokens in a row that two unrelated texts seldom share
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Request:
 
 def plan(source: Source, request: Request, sample: Sample, progress: Progress) -> dict[str, Any]:
     tokens, window = _sizes(source, sample)
-    search = _calibration(source, sample, window)
-    check_unseen(search, list(text.windows(sample.evaluation, source.tokenizer, tokens, window)))
+    search = calibration_windows(source, sample.calibration, window)
+    text.check_unseen(search, list(text.windows(sample.evaluation, source.tokenizer, tokens, window)))
     groups = _survey(source, request, search, progress)
 
     def measure(choices: list[str], gpu: str, on: Sample, what: str) -> dict[str, Any]:
@@ -75,20 +76,6 @@ def plan(source: Source, request: Request, sample: Sample, progress: Progress) -
         **{key: value for key, value in row.items() if key != "recipe"},
         "layers": _layers(groups, choices),
     }
-
-
-def check_unseen(calibration: list[list[int]], evaluation: list[list[int]]) -> None:
-    """Refuse to evaluate on windows of tokens that mostly repeat those that calibration read."""
-    seen, judged = (
-        [tuple(ids[i : i + _PHRASE]) for ids in windows for i in range(len(ids) - _PHRASE + 1)]
-        for windows in (calibration, evaluation)
-    )
-    known = set(seen)
-    if (shared := sum(phrase in known for phrase in judged)) > len(judged) / 5:
-        raise BittrueError(
-            f"{shared / len(judged):.0%} of the evaluation text is in the calibration text too, which would flatter "
-            "the result; give different text to --text and --calibration."
-        )
 
 
 def plan_text(result: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ EVALUATION, CALIBRATION = (Path(__file__).with_name(f"{name}.txt") for name in (
 _PIECE = 1 << 14  # characters tokenised at a time
 _LONGEST_RECORD = 1 << 26
 _CONTEXT = 64
+_PHRASE = 16  # tokens in a row that two unrelated texts seldom share
 _BEFORE_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
@@ -24,6 +25,20 @@ def check_readable(*paths: Path) -> None:
             raise BittrueError(f"{path} can be read only once; save the text in a file first.")
         if not any(piece.strip() for piece in _pieces(path)):
             raise BittrueError(f"{path} is empty; give a file with a few pages of text in it.")
+
+
+def check_unseen(calibration: list[list[int]], evaluation: list[list[int]]) -> None:
+    """Refuse to evaluate on windows of tokens that mostly repeat those that calibration read."""
+    seen, judged = (
+        [tuple(ids[i : i + _PHRASE]) for ids in windows for i in range(len(ids) - _PHRASE + 1)]
+        for windows in (calibration, evaluation)
+    )
+    known = set(seen)
+    if (shared := sum(phrase in known for phrase in judged)) > len(judged) / 5:
+        raise BittrueError(
+            f"{shared / len(judged):.0%} of the evaluation text is in the calibration text too, which would flatter "
+            "the result; give different text to --text and --calibration."
+        )
 
 
 def windows(path: Path, tokenizer: Any, total: int, window: int) -> Iterator[list[int]]:

@@ -10,7 +10,7 @@ import torch
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import Scheme
-from bittrue.models.checkpoints.arguments import WIDE_SCALES, is_storable, microscaled_format
+from bittrue.models.checkpoints.arguments import WIDE_SCALES, format_for, is_storable, microscaled_format
 from bittrue.models.checkpoints.layers import Layer, layers_of, pieces_of
 from bittrue.nn.anatomy import Anatomy
 from bittrue.recipes.recipe import Recipe, Rule
@@ -80,9 +80,7 @@ def quantised_layers(model: Any, recipe: Recipe) -> dict[str, Formats]:
             for scheme in filter(None, chosen[layer.key]):
                 _check_blocks(layer, scheme, [other for other in narrow if scheme in chosen[other.key]])
     _warn_of_split_groups(model, narrow, chosen)
-    if any(layer.weight.ndim == 3 and chosen[layer.key][0].global_scale for layer in narrow):
-        message = "transformers 5.27 ignores the global scales of NVFP4 experts; read this checkpoint with bt.load."
-        warnings.warn(message, BittrueWarning, stacklevel=2)
+    _warn_of_experts([layer for layer in narrow if layer.weight.ndim == 3], chosen)
     return chosen
 
 
@@ -120,3 +118,15 @@ def _warn_of_split_groups(model: Any, narrow: list[Layer], chosen: dict[str, For
                 message = f"{layer.name} and {sibling} differ in format, and a server that fuses them will refuse that."
                 warnings.warn(message, BittrueWarning, stacklevel=2)
                 return
+
+
+def _warn_of_experts(experts: list[Layer], chosen: dict[str, Formats]) -> None:
+    """transformers has its own reader for them. It knows a few formats, takes one for all, and drops global scales."""
+
+    def is_read(weights: Scheme, activations: Scheme | None) -> bool:
+        whole_rows = weights.element == el.E4M3 and isinstance(weights.block, str)
+        return whole_rows or format_for(weights, activations) in ("pack-quantized", "mxfp4-pack-quantized")
+
+    if experts and (len(set(chosen.values())) > 1 or not is_read(*chosen[experts[0].key])):
+        message = "transformers 5.27 misreads experts in this recipe's formats; load the checkpoint with bt.load."
+        warnings.warn(message, BittrueWarning, stacklevel=2)
