@@ -99,7 +99,8 @@ def test_every_format_reloads(recipe, export, source):
     logits, weights = evaluation_of(source, export.recipe)
     assert config_in(out)["quantization_config"]["format"] == FORMATS[recipe]
     assert hf.AutoTokenizer.from_pretrained(out)("The text") == hf.AutoTokenizer.from_pretrained(source)("The text")
-    assert torch.equal(emulated(ours := load(out), dtype="bf16"), evaluation_of(source, export.recipe, "bf16")[0])
+    ours = load(out)
+    assert torch.equal(emulated(ours, dtype="bf16"), evaluation_of(source, export.recipe, "bf16")[0])
 
     narrow = "fp4" in recipe or "mx" in recipe  # compressed-tensors expands these to BF16 only
     theirs = hf.AutoModelForCausalLM.from_pretrained(out, **{} if narrow else {"dtype": torch.float32})
@@ -179,9 +180,10 @@ def test_experts_are_written_one_by_one(kind, recipe, export, folder, tmp_path):
     model = saved(tiny(kind, num_experts_per_tok=2, **sizes), tmp_path / "model", folder)
     out, logits = export(model, recipe), evaluation_of(model, recipe)[0]
     assert {key.rpartition(".")[0] for key in tensors_in(out)} == {key.rpartition(".")[0] for key in tensors_in(model)}
-    assert torch.equal(emulated(ours := load(out)), logits)
+    ours = load(out)
+    assert torch.equal(emulated(ours), logits)
     if recipe in ("int8", "mxfp8", "nvfp4"):
-        with pytest.warns(bt.BittrueWarning, match="transformers 5.27 misreads"):  # so ask compressed-tensors itself
+        with pytest.warns(bt.BittrueWarning, match="transformers 5.27 may misread"):  # so ask compressed-tensors itself
             quantised_layers(ours, get_recipe(recipe))
         stored, table = tensors_in(out), config_in(out)["quantization_config"]["config_groups"]["group_0"]
         prefix = next(key for key in stored if re.search(r"experts.2.(w2|down_proj)", key)).rpartition(".")[0] + "."
@@ -193,6 +195,18 @@ def test_experts_are_written_one_by_one(kind, recipe, export, folder, tmp_path):
     theirs = hf.AutoModelForCausalLM.from_pretrained(out)
     for name, weight in ours.model.layers[0].mlp.experts.named_parameters():
         assert distance(theirs.model.layers[0].mlp.experts.get_parameter(name), weight) < 2**-7
+
+
+@pytest.mark.parametrize("kind", ["Qwen2", "Phi3", "GPTNeoX", "Gemma2"])
+def test_other_architectures_in_fp16(kind, export, folder, tmp_path):
+    """They have biases, fused projections, a head that is renamed as it loads, and a tied head."""
+    model = saved(tiny(kind, torch.float16, pad_token_id=0, head_dim=32), tmp_path / "model", folder)
+    recipe = "fp8" if kind == "GPTNeoX" else "fp8+kv8"  # compressed-tensors does not recognise its attention
+    out, logits = export(model, recipe), evaluation_of(model, recipe)[0]
+    assert {x.dtype for key, x in tensors_in(out).items() if "scale" not in key} == {torch.float16, torch.float8_e4m3fn}
+    assert torch.equal(emulated(load(out)), logits)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    assert distance(theirs(IDS).logits, logits) < 0.05 * distance(load(model)(IDS).logits, logits)
 
 
 def test_shards(export, run, source, tmp_path):

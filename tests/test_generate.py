@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 import bittrue as bt
+from bittrue.models import calibrating
 from bittrue.models.loading import load
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +42,8 @@ def test_it_says_what_transformers_generates(generate, folder):
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4+gptq", "fp8+kv8"])
-def test_an_export_says_what_its_recipe_says(recipe, generate, run, folder, tmp_path):
+def test_an_export_says_what_its_recipe_says(recipe, generate, run, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrating, "TOKENS", 512)
     run("export", folder, "--recipe", recipe, "-o", tmp_path / "out")
     result = generate("--reference", folder, "--recipe", recipe, "--json", model=tmp_path / "out")
     stored, made = result["rows"]

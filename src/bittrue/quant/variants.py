@@ -53,6 +53,7 @@ def stacked(parts: list[Quantized]) -> Quantized:
     if len(parts) == 1:
         return first
     shape, packed = (sum(heights), first.shape[1]), np.concatenate([part.packed for part in parts])
+    own: list[Any]  # each part's per-tensor scale
     if first.scheme.block == "tensor":
         scales, own = np.ones_like(first.stored_scales), [part.scale_values().item() for part in parts]
     else:

@@ -80,7 +80,7 @@ def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable to its owner only
         shards.append(list(shard))
         total += _size(shard)
-    homes = {}
+    homes: dict[str, str] = {}
     for number, names in enumerate(shards):
         name = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"{number}.part").rename(folder / name)

@@ -128,5 +128,5 @@ def _warn_of_experts(experts: list[Layer], chosen: dict[str, Formats]) -> None:
         return whole_rows or format_for(weights, activations) in ("pack-quantized", "mxfp4-pack-quantized")
 
     if experts and (len(set(chosen.values())) > 1 or not is_read(*chosen[experts[0].key])):
-        message = "transformers 5.27 misreads experts in this recipe's formats; load the checkpoint with bt.load."
+        message = "transformers 5.27 may misread experts in this recipe's formats; load the checkpoint with bt.load."
         warnings.warn(message, BittrueWarning, stacklevel=2)

@@ -70,7 +70,7 @@ def read(folder: Path, name: str, dialect: Dialect, build: Callable[[dict[str, T
 
 def _check_decoded(tensors: dict[str, Tensor]) -> None:
     for key, tensor in tensors.items():
-        if (tensor.element_size() == 1 and tensor.dtype != torch.bool) or key.endswith("_packed"):
+        if (tensor.element_size() == 1 and not key.endswith("bias")) or key.endswith("_packed"):  # "bias": a mask
             raise BittrueError(
                 f"the tensor {key} is {tensor.dtype}, and its quantization_config gives it no scale or no use; "
                 "check that config.json belongs to these weights."

@@ -76,8 +76,7 @@ class Writer:
                 seen.add(id(tensor))
                 wide[key] = self.fixed.parameters.get(key, tensor).detach()
         for key, tensor in as_saved(self.model, wide).items():
-            narrow = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-            yield {key: narrow.clone() if torch.equal(narrow.to(tensor.dtype), tensor) else tensor.clone()}
+            yield {key: _narrowest(tensor, self.dtype)}
         for module, largest in self.fixed.cache_amax.items() if self.fixed.recipe.kv_cache else ():
             scales = (tensor_scale(SCHEMES["fp8"], amax) for amax in largest)
             yield {f"{module}.{side}_scale": _number(scale) for side, scale in zip("kv", scales, strict=True)}
@@ -93,7 +92,7 @@ class Writer:
             weight = rows_of(whole, piece.rows)
             if not (np.isfinite(weight.scale_values()).all() and np.isfinite(amax or 0)):
                 raise BittrueError(f"The scales of {layer.key} hold NaN or infinity; use a sound model and other text.")
-            parts, exact = _weight_parts(weight, format_for(weights, activations)), {}
+            parts, exact = _weight_parts(weight, format_for(weights, activations)), dict[str, Any]()
             if weight.tensor_scale is not None:
                 exact["weight_multiplier"] = float(weight.tensor_scale)
             if activations and amax is not None:
@@ -133,6 +132,14 @@ class Writer:
             "ignore": list(dict.fromkeys(ignored)),
             "kv_cache_scheme": arguments_for(SCHEMES["fp8"], False) if self.fixed.recipe.kv_cache else None,
         }
+
+
+def _narrowest(tensor: Tensor, preferred: torch.dtype) -> Tensor:
+    """A copy, in 16 bits if that loses nothing."""
+    for dtype in (preferred, torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
+        if torch.equal((narrow := tensor.to(dtype, copy=True)).to(tensor.dtype), tensor):
+            return narrow
+    return tensor.clone()
 
 
 def _number(value: np.float32) -> Tensor:
