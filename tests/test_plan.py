@@ -7,6 +7,7 @@ from operator import attrgetter
 import pytest
 import torch
 import transformers as hf
+from conftest import SIZES
 
 import bittrue as bt
 from bittrue import cli
@@ -20,7 +21,6 @@ from bittrue.models.text import EVALUATION
 from bittrue.nn.sensitivity import Sensitivity
 from bittrue.recipes import writing
 from bittrue.recipes.files import get_recipe
-from conftest import SIZES
 
 if plan not in (command.callback for command in cli.app.registered_commands):
     cli.app.command()(plan)

@@ -35,7 +35,7 @@ def calibrate(
             layers[use.site] = Layer.of(use, use.weight)
 
     with _evaluating(model), torch.no_grad():
-        with watching(anatomy, fixed, note, narrow=False), chain.recording() if methods else ExitStack():
+        with watching(anatomy, fixed, note), chain.recording() if methods else ExitStack():
             for done, batch in enumerate(inputs):
                 report("calibrating", done, len(inputs))
                 batch.run(model)
@@ -64,15 +64,14 @@ def _tune(
     """What lies outside the chain of blocks, such as the head, comes last, with the whole model as its block."""
     recipe = tuner.recipe
     what = ", ".join(dict.fromkeys(method for rule in recipe.rules for method in rule.methods))
-    wide = narrow = [call.args[0] for call in next(iter(blocks.values()), [])]
+    states = [call.args[0] for call in next(iter(blocks.values()), [])]
     for done, (name, calls) in enumerate(blocks.items()):
         report(what, done, len(blocks))
         inside = [layer for layer in layers if f"{layer.site[0]}.".startswith(f"{name}.")]
         layers = [layer for layer in layers if not f"{layer.site[0]}.".startswith(f"{name}.")]
-        streams = ([call.given(x) for call, x in zip(calls, states, strict=True)] for states in (wide, narrow))
-        wide, narrow = tuner.tune(name, inside, *streams)
+        states = tuner.tune(name, inside, [call.given(x) for call, x in zip(calls, states, strict=True)])
     if any(layer.rule(recipe).methods for layer in layers):
-        tuner.tune("", layers, inputs, inputs, outputs=False)
+        tuner.tune("", layers, inputs, outputs=False)
     if (asked := next((rule.smooth for rule in recipe.rules if rule.smooth), None)) and not tuner.folds:
         raise BittrueError(
             f"No layer follows a norm or a weight that {asked} could fold its scales into; leave it out."

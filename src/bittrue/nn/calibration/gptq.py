@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bittrue.formats.elements import IntFormat
+from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Scheme
 from bittrue.formats.tables import Codebook
 from bittrue.quant import scales
@@ -23,7 +23,6 @@ from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse
 
 Floats = NDArray[Any]
-_PANEL = 16  # columns whose errors are passed on in one product
 # Clip levels to try, as multiples of a block's largest value. Above 1, that value lands on a finer part of a float's
 # grid: at 1.5, E2M1 has it at 4.
 _FLOAT_LEVELS = (1.0, 0.85, 0.92, 1.08, 1.17, 1.27, 1.38, 1.5, 1.63)
@@ -31,11 +30,11 @@ _INTEGER_LEVELS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)
 _POWER_LEVELS = (1.0, 0.5, 2.0)
 
 
-def spreading(hessian: Tensor) -> Tensor:
-    """The upper Cholesky factor of the inverse. Row j says how later columns make up for an error in column j."""
-    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).float()  # the Hessian is upper @ upper.T
-    inverse: Tensor = torch.linalg.solve_triangular(upper, torch.eye(len(upper)), upper=True)
-    return inverse.contiguous()
+def factored(hessian: Tensor) -> Tensor:
+    """The upper triangular U with U @ U.T equal to the Hessian. A row of errors e then costs the output |e @ U|^2."""
+    lower, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
+    upper: Tensor = (torch.linalg.cholesky(hessian.flip(0, 1).double()).float() if failed else lower).flip(0, 1)
+    return upper
 
 
 def gptq(w: Floats, hessian: Tensor, nearest: list[Quantized | Sparse]) -> list[Quantized | Sparse]:
@@ -57,40 +56,65 @@ def gptq(w: Floats, hessian: Tensor, nearest: list[Quantized | Sparse]) -> list[
     blocks = [start + np.argsort(-weight[start : start + width], kind="stable") for start in range(0, k, width)]
     blocks.sort(key=lambda block: -weight[block[0]])
     order = torch.from_numpy(np.concatenate(blocks))
-    upper, columns = spreading(hessian[order][:, order]), torch.from_numpy(w).T[order].contiguous()
+    upper, columns = factored(hessian[order][:, order]), torch.from_numpy(w).T[order].contiguous()
+    pivots = upper.diagonal().numpy().copy()
+    feedback = (upper / upper.diagonal()).T.contiguous()  # row j: how much of each earlier error column j takes up
 
-    search, codes, done = _Search(held), np.empty(w.shape, held[0].unpacked().dtype), 0
-    for block in blocks:
-        here, index, rows = slice(done, done + len(block)), int(block[0]) // width, np.arange(len(w))
+    search, rounded, done, rows = _Search(held), np.empty(columns.shape, np.float32), 0, np.arange(len(w))
+    for block in blocks:  # Once a block is done, `columns` holds its errors.
+        here, index = slice(done, done + len(block)), int(block[0]) // width
         mask = None if keep is None else keep[:, block].T
+        owed = feedback[here, :done] @ columns[:done]
         values = columns[here].numpy()
-        stored, factors = search.candidates(index, values if mask is None else values * mask, weight[block])
-        found, errors = _sweep(values, upper[here, here], factors, mask, scheme)
-        best = np.einsum("jcr,jcr->cr", errors, errors).argmin(0)
-        codes[:, block], done = found[:, best, rows].T, here.stop
+        stored, factors = search.candidates(
+            index, (values + owed.numpy()) * (1 if mask is None else mask), weight[block]
+        )
+        found, errors, costs = _sweep(values, owed.numpy(), feedback[here, here], pivots[here], factors, mask, scheme)
+        best, done = costs.argmin(0), here.stop
+        rounded[block], values[:] = found[:, best, rows], errors[:, best, rows]
         search.settle(index, stored, best)
-        columns[done:].addmm_(upper[here, done:].T, torch.from_numpy(errors[:, best, rows]), alpha=-1)
-    parts = zip(nearest, np.split(codes, edges), search.scales(edges), strict=True)
+    parts = zip(nearest, np.split(codes_of(rounded.T, scheme.element), edges), search.scales(edges), strict=True)
     return [_recoded(*part) for part in parts]
 
 
 def _sweep(
-    values: Floats, upper: Tensor, factors: Floats, mask: Floats | None, scheme: Scheme
-) -> tuple[NDArray[Any], Floats]:
-    """Round [columns, rows] under scales [candidates, rows]. Gives codes and errors as [columns, candidates, rows]."""
-    work, within, codes = np.repeat(values[:, None], len(factors), 1), upper.numpy(), []
-    flat, divisors = torch.from_numpy(work).flatten(1), np.where(factors > 0, factors, np.inf)
-    for start in range(0, len(work), _PANEL):
-        stop = min(start + _PANEL, len(work))
-        for j in range(start, stop):  # Each column gives way to its error, which the next ones then take up.
-            if j > start:
-                flat[j].addmv_(flat[start:j].T, upper[start:j, j], alpha=-1)
-            codes.append(codes_of(work[j] / divisors, scheme.element))
-            back = values_of(codes[-1], scheme.element) * factors
-            work[j] -= back if mask is None else back * mask[j]
-            work[j] /= within[j, j]
-        flat[stop:].addmm_(upper[start:stop, stop:].T, flat[start:stop], alpha=-1)
-    return np.stack(codes), work
+    values: Floats, owed: Floats, feedback: Tensor, pivots: Floats, factors: Floats, mask: Floats | None, scheme: Scheme
+) -> tuple[Floats, Floats, Floats]:
+    """Round [columns, rows] under scales [candidates, rows].
+
+    Gives elements and errors as [columns, candidates, rows], and what each candidate costs each row.
+    """
+    found, errors = np.empty((2, len(values), *factors.shape), np.float32)
+    flat, costs, inverse = (
+        torch.from_numpy(errors).flatten(1),
+        np.zeros_like(factors),
+        1 / np.where(factors > 0, factors, np.inf),
+    )
+    for j, column in enumerate(values):
+        target = (feedback[j, :j] @ flat[:j]).numpy().reshape(factors.shape)
+        target += column + owed[j]
+        found[j] = _nearest(target * inverse, scheme.element)
+        back = found[j] * (factors if mask is None else factors * mask[j])
+        np.subtract(column, back, out=errors[j])
+        costs += np.square((target - back) * pivots[j])
+    return found, errors, costs
+
+
+def _nearest(x: Floats, element: Format) -> Floats:
+    """As `cast`, whose kernels take longer to start than a column takes to round."""
+    if (
+        isinstance(element, FloatFormat)
+        and element.signed
+        and element.zero
+        and element.subnormals
+        and element.mantissa_bits > 0
+        and element.bits <= 8
+    ):
+        x = x.clip(-element.max, element.max)
+        binade = np.maximum((x.view(np.int32) & 0x7F800000).view(np.float32), np.float32(2.0**element.emin))
+        shift = binade * np.float32(1.5 * 2.0 ** (23 - element.mantissa_bits))  # whose last place is the grid's step
+        return np.asarray(x + shift - shift)
+    return values_of(codes_of(x, element), element)
 
 
 class _Search:
@@ -118,7 +142,7 @@ class _Search:
         if scheme.block != "row":
             return stored, factors
         # Sweeping a whole row for each candidate would take too long, so they are judged by rounding to nearest.
-        wrong = (values - values_of(codes_of(values / f, scheme.element), scheme.element) * f for f in factors)
+        wrong = (values - _nearest(values / f, scheme.element) * f for f in factors)
         best = np.argmin([weight @ np.square(error) for error in wrong], 0)[None]
         return np.take_along_axis(stored, best, 0), np.take_along_axis(factors, best, 0)
 

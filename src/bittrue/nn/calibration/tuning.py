@@ -1,8 +1,8 @@
-"""One block: smooth its channels, then prune and fit its layers in the order that they run."""
+"""One block: smooth its channels, then prune and fit its layers."""
 
 import math
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -13,7 +13,7 @@ from bittrue.formats.schemes import Scheme
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration import smoothing
 from bittrue.nn.calibration.blocks import Inputs, first_tensor
-from bittrue.nn.calibration.solving import Moments, solve
+from bittrue.nn.calibration.solving import solve
 from bittrue.nn.calibration.watching import Layer, ideal_route, watching
 from bittrue.nn.fixed import Fixed, Site, standing_in
 from bittrue.nn.products import Use, fused_weights, shared_amax
@@ -25,14 +25,10 @@ from bittrue.quant.sparse import Sparse
 
 @dataclass
 class Stage:
-    """Layers that read one tensor, and that tensor in each of their float32 calls."""
+    """Layers that read one tensor, and that tensor in each of their calls."""
 
     layers: list[Layer]
-    seen: list[Tensor] = field(default_factory=list)
-
-
-class _Enough(Exception):
-    """The rest of the block's forward pass is not needed."""
+    seen: dict[int, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by expert
 
 
 class Tuner:
@@ -54,32 +50,23 @@ class Tuner:
         self.fixed.weights[layer.site] = [self._nearest(layer, matrix) for matrix in layer.matrices()]
         return True
 
-    def tune(
-        self, name: str, layers: list[Layer], wide: list[Inputs], narrow: list[Inputs], outputs: bool = True
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """`wide` is what the float32 model gives the block, and `narrow` what the blocks tuned so far give it.
-
-        Returns the same two for the next block.
-        """
-        block, fixed = self.anatomy.modules[name], self.fixed
-        solving = any(rule.fit or rule.prune for rule in self.recipe.rules)
+    def tune(self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool = True) -> list[Tensor]:
+        """Fix the block's layers from what they read in float32. Returns its float32 outputs, if those are wanted."""
+        model, fixed, changed = self.anatomy.model, self.fixed, set[str]()
+        stages, results = self._observe(name, layers, calls, outputs)
         with ExitStack() as undo:
-            stages, results = self._observe(name, layers, wide, outputs)
-            changed: set[str] = set()
             for stage in stages:
-                if scaled := smoothing.smooth(self.anatomy, self.recipe, name, stage.layers, stage.seen, wide[0]):
-                    undo.enter_context(standing_in(self.anatomy.model, scaled))
+                if scaled := smoothing.smooth(self.anatomy, self.recipe, name, stage.layers, stage.seen[0], calls[0]):
+                    undo.enter_context(standing_in(model, scaled))
                     changed, self.folds = changed | scaled.keys(), self.folds + 1
             if changed:
-                stages, results = self._observe(name, layers, wide, outputs)
+                stages.clear()
+                stages, _ = self._observe(name, layers, calls, outputs=False)
             for stage in stages:
-                self._settle(block, stage, narrow)
-            for parameter in changed - {weight for _, weight in fixed.weights}:
-                fixed.parameters[parameter] = self.anatomy.model.get_parameter(parameter).data
-            if not (solving and outputs):
-                return results, results
-            with watching(self.anatomy, fixed, None, narrow=True):
-                return results, [first_tensor(call.run(block)) for call in narrow]
+                self._settle(stage)
+            for parameter in sorted(changed - {weight for _, weight in fixed.weights}):
+                fixed.parameters[parameter] = model.get_parameter(parameter).data
+        return results
 
     def _observe(
         self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool
@@ -102,9 +89,10 @@ class Tuner:
                 stages[use.site].layers.append(layer)
             latest[:] = [use]
             if stages[use.site].layers[0] is layer:
-                stages[use.site].seen.append(use.x.flatten(0, -2).to("cpu", torch.float32, copy=True))
+                x = use.x.flatten(0, -2).to("cpu", torch.float32, copy=True)
+                stages[use.site].seen[layer.weight.part(use.w, layer.parts) if layer.parts > 1 else 0].append(x)
 
-        with watching(self.anatomy, measured, watch, narrow=False):
+        with watching(self.anatomy, measured, watch):
             results = (first_tensor(call.run(self.anatomy.modules[name])) for call in calls)
             kept = [result for result in results if outputs]
         # The whole model also runs the blocks that are done, and here they are not smoothed.
@@ -114,7 +102,7 @@ class Tuner:
                 fixed.cache_amax[module] = amax
         return [stage for site, stage in stages.items() if stage.layers[0].site == site], kept
 
-    def _settle(self, block: torch.nn.Module, stage: Stage, calls: list[Inputs]) -> None:
+    def _settle(self, stage: Stage) -> None:
         """Layers with one rule and one per-tensor scale are solved as one matrix."""
         alike: dict[object, list[Layer]] = defaultdict(list)
         for layer in stage.layers:
@@ -127,45 +115,17 @@ class Tuner:
                 self.round(layer)
         for layers in alike.values():
             first, rule = layers[0], layers[0].rule(self.recipe)
-            moments = self._moments(block, first, stage.seen, calls)
+            way, input_amax = ideal_route(rule), self.fixed.input_amax[first.site]
             solved: list[list[Quantized | Sparse]] = []
             for part, matrices in enumerate(zip(*(layer.matrices() for layer in layers), strict=True)):
-                if part in moments:
-                    solved.append(solve(list(matrices), moments.pop(part), rule, self._amax(first)))
+                if stage.seen[part]:
+                    inputs = (rounded(x, way, 0, input_amax) for x in stage.seen[part])
+                    solved.append(solve(list(matrices), inputs, rule, self._amax(first)))
                 else:
                     solved.append([self._nearest(*pair) for pair in zip(layers, matrices, strict=True)])
                     self.starved.append(f"{first.site[1]}[{part}]")
             for layer, parts in zip(layers, zip(*solved, strict=True), strict=True):
                 self.fixed.weights[layer.site] = list(parts)
-
-    def _moments(
-        self, block: torch.nn.Module, layer: Layer, seen: list[Tensor], calls: list[Inputs]
-    ) -> dict[int, Moments]:
-        """Of what the layer will really read: the output of the layers tuned so far, in the activations' format.
-
-        An expert's tokens may not be those that it had in float32, so there the two are not compared.
-        """
-        way, amax = ideal_route(layer.rule(self.recipe)), self.fixed.input_amax[layer.site]
-        moments: dict[int, Moments] = defaultdict(lambda: Moments(layer.shape[-1]))
-        wide, paired = iter(seen), layer.parts == 1 and len(seen) == len(calls) and "experts" not in layer.site[0]
-
-        def watch(use: Use) -> None:
-            if use.site == layer.site and use.weight:
-                x = use.x.flatten(0, -2).to("cpu", torch.float32)
-                original = next(wide) if paired else x
-                part = use.weight.part(use.w, layer.parts)
-                moments[part].add(rounded(x, way, 0, amax), original if original.shape == x.shape else x)
-                if paired:
-                    raise _Enough
-
-        with (
-            standing_in(self.anatomy.model, self.fixed.parameters),
-            watching(self.anatomy, self.fixed, watch, narrow=True),
-        ):
-            for call in calls:
-                with suppress(_Enough):
-                    call.run(block)
-        return moments
 
     def _amax(self, layer: Layer) -> float | None:
         """None unless the layer shares a per-tensor scale."""

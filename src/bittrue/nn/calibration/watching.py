@@ -1,7 +1,7 @@
 """Running a model, or a block of it, in the host's float32 while seeing what each layer multiplies."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,8 +20,6 @@ from bittrue.nn.products import Products, Use
 from bittrue.nn.routes import Route, route
 from bittrue.nn.run import Run
 from bittrue.recipes.recipe import Recipe, Rule
-
-_NATIVE = Recipe("native", ())
 
 
 @dataclass(frozen=True)
@@ -66,25 +64,22 @@ def ideal_route(rule: Rule) -> Route:
 
 class _Watcher(Interceptor):
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        cache = self.products.cache
-        if func is F.scaled_dot_product_attention and not (cache.measuring or cache.scheme):
+        if func is F.scaled_dot_product_attention and not self.products.cache.measuring:
             raise NotImplementedError  # torch's fused kernel is quicker, and holds no weight
         return super().lowered(func, args, kwargs)
 
 
-@contextmanager
-def watching(anatomy: Anatomy, fixed: Fixed, watch: Callable[[Use], None] | None, *, narrow: bool) -> Iterator[None]:
-    """With `narrow`, in the formats of `fixed`. Without it, in float32, measuring the cache for `fixed`."""
-    products = _on_host(anatomy, fixed.recipe if narrow else _NATIVE)
-    products.fixed, products.watch = fixed if narrow else Fixed(fixed.recipe, cache_amax=fixed.cache_amax), watch
-    products.cache.measuring = not narrow and fixed.recipe.kv_cache is not None
-    with _Watcher(products).attached():
-        yield
+def watching(anatomy: Anatomy, fixed: Fixed, watch: Callable[[Use], None]) -> AbstractContextManager[None]:
+    """`watch` sees each product with a weight. If the recipe of `fixed` has a cache, its amax is noted there."""
+    products = _on_host(anatomy)
+    products.fixed.cache_amax, products.watch = fixed.cache_amax, watch
+    products.cache.measuring = fixed.recipe.kv_cache is not None
+    return _Watcher(products).attached()
 
 
 class _Tracer(Interceptor):
     def __init__(self, anatomy: Anatomy, watch: Callable[[Use, Tensor], None]) -> None:
-        super().__init__(_on_host(anatomy, _NATIVE))
+        super().__init__(_on_host(anatomy))
         self.watch = watch
 
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -105,5 +100,5 @@ def tracing(anatomy: Anatomy, watch: Callable[[Use, Tensor], None]) -> AbstractC
     return _Tracer(anatomy, watch).attached()
 
 
-def _on_host(anatomy: Anatomy, recipe: Recipe) -> Products:
-    return Products(anatomy, recipe, None, el.FP32, False, Run())
+def _on_host(anatomy: Anatomy) -> Products:
+    return Products(anatomy, Recipe("native", ()), None, el.FP32, False, Run())
