@@ -12,8 +12,9 @@ import bittrue as bt
 from bittrue import cli
 from bittrue.cli.export import export
 from bittrue.cli.generate import generate
+from bittrue.cli.plan import plan
 
-for command in (export, generate):
+for command in (export, generate, plan):
     if command not in [known.callback for known in cli.app.registered_commands]:
         cli.app.command()(command)
 

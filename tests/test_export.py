@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ import transformers as hf
 from checkpoint_tools import DOWN, IDS, QUICK, config_in, distance, emulated, rewrite, saved, tensors_in, tiny
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
+from transformers import dynamic_module_utils
 
 import bittrue as bt
 from bittrue.models import calibrating, text
@@ -131,6 +133,32 @@ def test_compare_finds_the_figures_of_the_recipe(recipe, export, run, source):
         assert (stored["recipe"], made["recipe"]) == ("out", recipe)
         assert stored | {"recipe": recipe} == made
         assert made["kl"] > 0
+
+
+def test_a_plan_is_exported_as_it_was_confirmed(export, run, folder, tmp_path):
+    plan = json.loads(run("plan", folder, "--gpu", "b200", "--bits", "7", "-o", tmp_path / "recipe.toml", *QUICK))
+    out = export(folder, str(tmp_path / "recipe.toml"))
+    (row,) = json.loads(run("compare", out, "--reference", folder, *QUICK))["rows"]
+    assert config_in(out)["quantization_config"]["format"] == "mixed-precision"
+    assert (row["kl"], row["bits_per_weight"]) == (plan["kl"], plan["bits_per_weight"])
+    assert hf.AutoModelForCausalLM.from_pretrained(out)(IDS).logits.isfinite().all()
+
+
+def test_a_model_with_its_own_code_takes_it_along(export, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    model = shutil.copytree(folder, tmp_path / "own")
+    (model / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    (model / "config.json").write_text(json.dumps(config_in(model) | {"model_type": "own", "auto_map": classes}))
+    out = export(model, "int8", "--trust-remote-code")
+    with pytest.raises(bt.BittrueError, match="needs its own code"):
+        load(out)
+    assert torch.equal(emulated(load(out, trust_remote_code=True)), emulated(load(folder), "int8"))
 
 
 def test_recipes_and_gpus_share_their_calibration(run, folder, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import runpy
 import shutil
 import textwrap
+import warnings
 from pathlib import Path
 
 import checkpoint_tools  # noqa: F401 (it registers the commands)
@@ -28,7 +29,8 @@ def generate(run, folder):
 
 
 def test_it_says_what_transformers_generates(generate, folder):
-    result = generate("--recipe", "mxfp4,fp32", "--gpu", "ideal", "--dtype", "fp32", "--json")
+    with warnings.catch_warnings(action="error", category=FutureWarning):
+        result = generate("--recipe", "mxfp4,fp32", "--gpu", "ideal", "--dtype", "fp32", "--json")
     model, tokenizer = load(folder), hf.AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([tokenizer(PROMPT).input_ids])
     original = model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :].tolist()

@@ -10,6 +10,7 @@ from bittrue.models.calibrating import Progress
 from bittrue.models.lineup import Lineup
 
 VERSION = 1  # of the result's layout
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers is moving from the second to the first
 
 
 def generate(
@@ -30,7 +31,7 @@ def generate(
             if output.logits[0, -1].isnan().any():
                 raise BittrueError(f"The logits of {what} hold NaN: something overflowed. Try a wider recipe or dtype.")
             ids.append(int(output.logits[0, -1].argmax()))
-            state = {key: output[key] for key in ("cache", "past_key_values") if key in output}  # by version
+            state = next(({key: output[key]} for key in _CACHE_NAMES if key in output), {})
         # Some tokenizers drop the space before the first word of whatever they decode.
         before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, given + ids))
         text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids, skip_special_tokens=True)
