@@ -125,6 +125,26 @@ def test_every_format_reloads(recipe, export, source):
         assert distance(found, expected) < (1e-4 if exact else 0.4) * distance(x @ weights[DOWN].T, expected)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'weights = { scheme = "int4", block = "row" }',
+        'weights = { scheme = "int4", block = 32 }\nactivations = "fp8_row"',
+        'weights = { scheme = "int4", block = 32 }\nactivations = "int8"',
+        'weights = { scheme = "int8", block = "tensor", scale = "fp16" }',
+        'weights = "fp8"',
+        'weights = { scheme = "fp8_group", block = 32 }',
+    ],
+)
+def test_other_pairs_of_formats(lines, export, folder):
+    out = export(folder, f"[[rules]]\n{lines}")
+    logits, weights = evaluation_of(folder, export.recipe)
+    assert torch.equal(emulated(load(out)), logits)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    theirs(IDS)  # which expands its weights
+    assert torch.equal(theirs.get_submodule(DOWN).weight, weights[DOWN])
+
+
 @pytest.mark.parametrize("recipe", ["nvfp4+gptq+kv8", "fp8", "mxfp4"])
 def test_compare_finds_the_figures_of_the_recipe(recipe, export, run, source):
     arguments = "compare", export(source, recipe), "--reference", source, "--recipes", recipe, "--gpu", "b200,h100"
@@ -183,7 +203,7 @@ def test_blocks_of_six_and_of_zeros(export, folder, tmp_path):
     model = rewrite(shutil.copytree(folder, tmp_path / "model"), {f"{DOWN}.weight": weight})
     stored = tensors_in(export(model, "mxfp4"))
     assert (stored[f"{DOWN}.weight_scale"][0, 0], stored[f"{DOWN}.weight_packed"][0, 0]) == (127, 7)
-    out = export(model, "nvfp4a16", "--overwrite")
+    out = export(model, "nvfp4a16", "--force")
     assert tensors_in(out)[f"{DOWN}.weight_scale"].float().isfinite().all()
     assert not load(out).get_submodule(DOWN).weight[1, :16].any()
 
@@ -249,7 +269,7 @@ def test_shards(export, run, source, tmp_path):
     assert getattr(load(out), ATTRIBUTE).weights
     theirs = hf.AutoModelForCausalLM.from_pretrained(out)
     assert torch.equal(theirs(IDS).logits, hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits)
-    assert "int-quantized" in run(*arguments, "--overwrite")
+    assert "int-quantized" in run(*arguments, "--force")
 
 
 @pytest.mark.parametrize(
@@ -306,15 +326,15 @@ def test_nothing_is_overwritten_unasked(export, run, folder, tmp_path, monkeypat
     (out / "text.txt").write_text("precious")
     (tmp_path / "mine" / "notes.txt").write_text("precious")
     before = contents(tmp_path)
-    assert "--overwrite" in export(folder, "mxfp4", status=2)
+    assert "--force" in export(folder, "mxfp4", status=2)
     for target, words in (("mine", "no export"), ("mine/notes.txt", "is a file"), ("mine/notes.txt/in", "is a file")):
-        assert words in run("export", folder, "--recipe", "int8", "-o", tmp_path / target, "--overwrite", status=2)
-    assert "own input" in export(folder, "int8", "--overwrite", "--calibration", out / "text.txt", status=2)
+        assert words in run("export", folder, "--recipe", "int8", "-o", tmp_path / target, "--force", status=2)
+    assert "own input" in export(folder, "int8", "--force", "--calibration", out / "text.txt", status=2)
     with monkeypatch.context() as patch:
         patch.chdir(out)
-        assert "in use" in export(folder, "int8", "--overwrite", status=2)
+        assert "in use" in export(folder, "int8", "--force", status=2)
     assert contents(tmp_path) == before
-    assert config_in(export(folder, "mxfp8", "--overwrite"))["quantization_config"]["format"] == "mxfp8-quantized"
+    assert config_in(export(folder, "mxfp8", "--force"))["quantization_config"]["format"] == "mxfp8-quantized"
 
 
 @pytest.mark.parametrize("existing", [False, True])
@@ -332,7 +352,7 @@ def test_an_export_that_stops_leaves_no_trace(stop, status, existing, export, fo
             signal.raise_signal(stop)
 
     monkeypatch.setattr(files, "save_file", save)
-    said = export(folder, "int8", "--overwrite", "--shard-size", "50kB", status=status)
+    said = export(folder, "int8", "--force", "--shard-size", "50kB", status=status)
     assert stop or "No space left" in said
     assert contents(tmp_path) == before
 
@@ -343,11 +363,11 @@ def test_a_write_that_the_system_refuses(export, folder, tmp_path, monkeypatch):
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
-        said = export(folder, "int8", "--overwrite", status=2)
+        said = export(folder, "int8", "--force", status=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Nothing was changed" in said
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     monkeypatch.delattr(Source, "load")
-    assert "0.1 MB free" in export(folder, "int8", "--overwrite", status=2)
+    assert "0.1 MB free" in export(folder, "int8", "--force", status=2)
     assert contents(tmp_path) == before

@@ -122,7 +122,7 @@ def check_target(target: Path, overwrite: bool) -> None:
     except OSError as error:
         raise _unwritten(target, error) from None
     if not overwrite:
-        raise BittrueError(f"{target} exists; give -o a new folder, or pass --overwrite to replace it.")
+        raise BittrueError(f"{target} exists; give -o a new folder, or pass --force to replace it.")
 
 
 @contextmanager
