@@ -204,7 +204,7 @@ def test_the_fp8_cache_is_that_of_a_server_which_stores_it(kind):
     fixed, cached = calibrate(model, recipe, [x]), model(x).past_key_values
     for index, layer in enumerate(cached.layers):
         found = fixed.cache_amax[f"model.layers.{index}.self_attn"]
-        assert found == pytest.approx((layer.keys.abs().max(), layer.values.abs().max()))
+        assert found == pytest.approx((layer.keys.abs().max().item(), layer.values.abs().max().item()))
 
     class Stored(hf.DynamicCache):
         def update(self, keys, values, index, *more):

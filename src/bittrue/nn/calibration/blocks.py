@@ -49,6 +49,8 @@ class Chain:
         if sizes:
             largest = max(sizes, key=sizes.__getitem__)
             self._blocks = {f"{largest}.{name}".lstrip("."): m for name, m in modules[largest].named_children()}
+        if not all(any(True for _ in block.children()) for block in self._blocks.values()):
+            self._blocks = {}  # Single layers are no blocks: a norm must stay with the layer that reads it.
         self._calls: dict[str, list[Inputs]] = {name: [] for name in self._blocks}
         self._last: Tensor | None = None
         self._broken = False
