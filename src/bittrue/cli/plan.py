@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from bittrue.cli.model_options import TrustRemoteCode
 from bittrue.cli.options import Json, listed
 from bittrue.errors import BittrueError, check_count
 from bittrue.hardware.chip_lookup import get_chip
@@ -31,7 +32,7 @@ def plan(
     text: Annotated[Path | None, typer.Option(help="Other text, to confirm the plan on. Default: built in.")] = None,
     tokens: Annotated[int | None, typer.Option(help="Tokens to confirm on. Default: up to 2048.")] = None,
     window: Annotated[int | None, typer.Option(help="Tokens in each forward pass. Default: 512.")] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
     """Choose each layer's precision by measurement, and write the choice as a recipe."""

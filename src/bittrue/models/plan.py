@@ -100,8 +100,6 @@ def _survey(source: Source, request: Request, windows: list[list[int]], progress
     model, chip = source.load().requires_grad_(False), get_chip(request.gpu)
     found = Sensitivity(model, request.recipes)
     for done, ids in enumerate(windows):
-        if max(ids) >= model.get_input_embeddings().num_embeddings:
-            raise BittrueError(f"The tokenizer of {source.name} has more tokens than the model; save the right one.")
         progress("measuring sensitivity", done, len(windows))
         found.add(torch.tensor(ids))
         if not done and request.bits is not None:

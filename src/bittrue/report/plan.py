@@ -6,7 +6,7 @@ from typing import Any
 from bittrue.report.output import print_table, say
 
 _SHOWN = 12
-_NAME_WIDTH = 36
+_NAME_WIDTH = 32
 
 
 def print_plan(result: dict[str, Any]) -> None:
@@ -19,11 +19,11 @@ def print_plan(result: dict[str, Any]) -> None:
         kl = sum(layer["sensitivity"][recipe] for layer in chosen)
         rows.append((recipe, len(chosen), f"{share:.1%}", f"{kl:.4f}"))
     print_table(("recipe", ">fused layers", ">weights", ">estimated KL"), rows)
-    _print_wide(layers)
+    _print_wide(layers, for_speed=result["budget"]["max_kl"] is not None)
     _print_confirmed(result)
 
 
-def _print_wide(layers: list[dict[str, Any]]) -> None:
+def _print_wide(layers: list[dict[str, Any]], for_speed: bool) -> None:
     """Those not at their narrowest, by the KL that each of their weights would add there."""
 
     def narrowest(layer: dict[str, Any]) -> str:
@@ -35,8 +35,8 @@ def _print_wide(layers: list[dict[str, Any]]) -> None:
     usual = median(layer["sensitivity"][narrowest(layer)] / layer["parameters"] for layer in layers)
 
     def why(layer: dict[str, Any]) -> str:
-        if layer["seconds"][narrowest(layer)] >= layer["seconds"][layer["choice"]] and times(layer) < 2:
-            return "no slower"
+        if for_speed and layer["seconds"][narrowest(layer)] > layer["seconds"][layer["choice"]]:
+            return f"faster than {narrowest(layer)}"
         return f"{times(layer):.{0 if times(layer) >= 10 else 1}f}x as sensitive"
 
     def times(layer: dict[str, Any]) -> float:
@@ -46,7 +46,7 @@ def _print_wide(layers: list[dict[str, Any]]) -> None:
     if not wide:
         say("\nEvery layer is at its narrowest.")
         return
-    say(f"\n{len(wide)} of {len(layers)} stay wider than they might, the most sensitive first\n")
+    say(f"\n{len(wide)} of {len(layers)} are wider than their narrowest recipe, most sensitive first\n")
     rows = (
         (_short(layer["name"]), layer["choice"], f"{added(layer):.4f}", f"{layer['outlier_ratio']:.0f}", why(layer))
         for layer in wide[:_SHOWN]
@@ -55,7 +55,7 @@ def _print_wide(layers: list[dict[str, Any]]) -> None:
     if len(wide) > _SHOWN:
         say(f"... and {len(wide) - _SHOWN} more, which --json lists.")
     say("\nKL saved: against the narrowest recipe. peak: largest input over their RMS.", "dim")
-    say("Sensitive: KL for each weight in that recipe, against the median layer's.", "dim")
+    say("sensitive: KL for each weight in that recipe, against the median layer's.", "dim")
 
 
 def _short(name: str) -> str:
