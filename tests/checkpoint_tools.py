@@ -9,14 +9,6 @@ from conftest import SIZES
 from safetensors.torch import load_file, save_file
 
 import bittrue as bt
-from bittrue import cli
-from bittrue.cli.export import export
-from bittrue.cli.generate import generate
-from bittrue.cli.plan import plan
-
-for command in (export, generate, plan):
-    if command not in [known.callback for known in cli.app.registered_commands]:
-        cli.app.command()(command)
 
 IDS = torch.arange(10, 394, 16)[None]
 QUICK = ("--tokens", "64", "--window", "32", "--json")

@@ -6,7 +6,6 @@ import textwrap
 import warnings
 from pathlib import Path
 
-import checkpoint_tools  # noqa: F401 (it registers the commands)
 import pytest
 import torch
 import transformers as hf

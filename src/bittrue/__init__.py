@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from bittrue.gemm.scaled_mm import scaled_mm as scaled_mm
     from bittrue.hardware.datapath import Datapath as Datapath
     from bittrue.hardware.devices import datapath as datapath
+    from bittrue.models.loading import load as load
     from bittrue.nn.emulate import emulate as emulate
     from bittrue.quant.casts import cast as cast
     from bittrue.quant.casts import decode as decode
@@ -40,6 +41,7 @@ _HOMES = {
     "gemm.scaled_mm": ("scaled_mm",),
     "hardware.datapath": ("Datapath",),
     "hardware.devices": ("datapath",),
+    "models.loading": ("load",),
     "nn.emulate": ("emulate",),
     "quant.casts": ("cast", "decode", "encode"),
     "quant.quantize": ("quantize",),

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
@@ -16,6 +17,7 @@ _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+_LARGEST_JSON = 64 << 20  # characters; an index of 100,000 tensors has a sixth of that
 _LARGEST_TOML = 4 << 20  # characters
 
 
@@ -40,6 +42,20 @@ def _encoding(head: bytes, path: Path) -> str:
     if even or odd:
         raise BittrueError(f"{path} holds binary data; give a text file.")
     return "utf-8-sig"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read(_LARGEST_JSON + 1)
+    if len(text) > _LARGEST_JSON:
+        raise BittrueError(f"{path} is longer than the limit of {_LARGEST_JSON} characters; is it the right file?")
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BittrueError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from None
+    if not isinstance(found, dict):
+        raise BittrueError(f"{path} holds no JSON object; fetch it again.")
+    return found
 
 
 def is_toml_path(name: object) -> bool:

@@ -9,7 +9,9 @@ import typer
 from bittrue.cli import cost
 from bittrue.cli.compare import compare
 from bittrue.cli.explain import explain
+from bittrue.cli.export import export
 from bittrue.cli.formats import formats
+from bittrue.cli.generate import generate
 from bittrue.cli.gpus import gpus
 from bittrue.cli.plan import plan
 from bittrue.cli.probe import probe
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, plan, explain, probe, gpus, formats):
+for command in (compare, plan, export, generate, explain, probe, gpus, formats):
     # To explain, -0.5 is a number and not an option.
     app.command(context_settings={"ignore_unknown_options": command is explain})(command)
 app.add_typer(cost.app, name="cost")

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from bittrue.cli.model_options import Calibration, Dtype, Reference, TrustRemoteCode
-from bittrue.cli.options import Json, listed
+from bittrue.cli.options import Force, Html, Json, Output, listed
 from bittrue.errors import check_count
 from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.comparison import print_comparison
-from bittrue.report.output import print_json, progress_bar
+from bittrue.report.output import progress_bar
 
 _USUAL = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
 
@@ -37,9 +37,12 @@ def compare(
     dtype: Dtype = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
+    html: Html = None,
+    force: Force = False,
 ) -> None:
     """Measure what each recipe, on each GPU, does to a causal language model."""
     chosen = [get_recipe(name) for name in listed("--recipes", recipes)] if recipes else []
+    output = Output(as_json, html, force)
     chips = listed("--gpu", gpu)
     for name in chips:
         get_device(name)
@@ -63,4 +66,4 @@ def compare(
     comparing.check_apart(source, chosen, sample)
     with progress_bar() as progress:
         result = comparing.compare(source, candidates, sample, progress, original)
-    (print_json if as_json else print_comparison)(result)
+    output.give(model, result, print_comparison, "comparison")

@@ -1,6 +1,5 @@
 """A transformer's shapes, read from its config.json alone."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from bittrue import names
 from bittrue.cost.attending import Heads
 from bittrue.cost.experts import Experts
 from bittrue.errors import BittrueError, check_count
-from bittrue.textfiles import located, open_text
+from bittrue.textfiles import located, read_json
 
 Source = Mapping[str, Any] | Path | str
 
@@ -31,7 +30,6 @@ _SYNONYMS = {
 }
 _TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "gpt2", "opt", "starcoder2", "smollm3")
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6, "gpt_oss": 2}  # the last layer of each period has no window
-_LARGEST_CONFIG = 4 << 20  # characters
 _MOST_LAYERS = 1024
 
 
@@ -85,17 +83,8 @@ def read_model(source: Source) -> Model:
     if not isinstance(source, str | Path):
         raise BittrueError(f"model={source!r} is not allowed; give a hub name, a folder, a config.json or its dict.")
     path = _locate(source)
-    with open_text(path) as file:
-        text = file.read(_LARGEST_CONFIG + 1)
+    config = read_json(path)
     with located(str(path)):
-        if len(text) > _LARGEST_CONFIG:
-            raise BittrueError(f"it is longer than the limit of {_LARGEST_CONFIG} characters; give a config.json.")
-        try:
-            config = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise BittrueError(f"it is not valid JSON: {error}.") from None
-        if not isinstance(config, dict):
-            raise BittrueError("it holds no JSON object; give a model's config.json.")
         return _Config(config).model()
 
 

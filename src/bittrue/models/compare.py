@@ -74,7 +74,7 @@ def check_apart(source: Source, recipes: list[Recipe], sample: Sample) -> None:
     """Refuse to calibrate on the text that is evaluated."""
     if any(map(needs_calibration, recipes)):
         evaluation = text.windows(sample.evaluation, source.tokenizer, *_sizes(source, sample))
-        text.check_unseen(calibration_windows(source, sample.calibration), list(evaluation))
+        text.check_unseen(calibration_windows(source, sample.calibration), evaluation)
 
 
 def _sizes(source: Source, sample: Sample) -> tuple[int, int]:

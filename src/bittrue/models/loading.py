@@ -21,7 +21,7 @@ from torch import Tensor
 from bittrue.errors import BittrueError
 from bittrue.models.checkpoints import reading
 from bittrue.models.checkpoints.dialects import Dialect, dialect_of
-from bittrue.models.checkpoints.files import read_json
+from bittrue.textfiles import read_json
 
 _QUANTISER_TENSOR = re.compile(
     r"(weight|input|output|activation|quant|global|\.[qkv]|\.kv)_scale|[._]scales$|_(zero_point|g_idx|amax|packed)$"

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -27,16 +28,17 @@ def check_readable(*paths: Path) -> None:
             raise BittrueError(f"{path} is empty; give a file with a few pages of text in it.")
 
 
-def check_unseen(calibration: list[list[int]], evaluation: list[list[int]]) -> None:
+def check_unseen(calibration: list[list[int]], evaluation: Iterable[list[int]]) -> None:
     """Refuse to evaluate on windows of tokens that mostly repeat those that calibration read."""
-    seen, judged = (
-        [tuple(ids[i : i + _PHRASE]) for ids in windows for i in range(len(ids) - _PHRASE + 1)]
-        for windows in (calibration, evaluation)
-    )
-    known = set(seen)
-    if (shared := sum(phrase in known for phrase in judged)) > len(judged) / 5:
+
+    def phrases(windows: Iterable[list[int]]) -> Iterator[tuple[int, ...]]:
+        return (tuple(ids[i : i + _PHRASE]) for ids in windows for i in range(len(ids) - _PHRASE + 1))
+
+    known = set(phrases(calibration))
+    seen = Counter(phrase in known for phrase in phrases(evaluation))
+    if seen[True] > seen.total() / 5:
         raise BittrueError(
-            f"{shared / len(judged):.0%} of the evaluation text is in the calibration text too, which would flatter "
+            f"{seen[True] / seen.total():.0%} of the evaluation text is in the calibration text too, which would flatter "
             "the result; give different text to --text and --calibration."
         )
 

@@ -16,25 +16,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bittrue.errors import BittrueError
-from bittrue.textfiles import open_text
+from bittrue.textfiles import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 RECORD, VERSION = "bittrue.json", 1  # what an export notes about itself
-_LARGEST_JSON = 64 << 20  # characters; an index of 100,000 tensors has a sixth of that
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with open_text(path) as file:
-        text = file.read(_LARGEST_JSON + 1)
-    if len(text) > _LARGEST_JSON:
-        raise BittrueError(f"{path} is longer than the limit of {_LARGEST_JSON} characters; is it the right file?")
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BittrueError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from None
-    if not isinstance(found, dict):
-        raise BittrueError(f"{path} holds no JSON object; fetch it again.")
-    return found
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -122,7 +107,7 @@ def check_target(target: Path, overwrite: bool) -> None:
     except OSError as error:
         raise _unwritten(target, error) from None
     if not overwrite:
-        raise BittrueError(f"{target} exists; give -o a new folder, or pass --overwrite to replace it.")
+        raise BittrueError(f"{target} exists; give -o a new folder, or pass --force to replace it.")
 
 
 @contextmanager
