@@ -21,7 +21,8 @@ def blocks(language):
 
 @pytest.mark.filterwarnings("error::bittrue.BittrueWarning")
 @pytest.mark.parametrize("code", blocks("python"))
-def test_python_runs(code):
+def test_python_runs(code, monkeypatch):
+    monkeypatch.chdir(ROOT)
     exec(code, {"bt": bt})
 
 

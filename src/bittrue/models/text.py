@@ -38,8 +38,8 @@ def check_unseen(calibration: list[list[int]], evaluation: Iterable[list[int]]) 
     seen = Counter(phrase in known for phrase in phrases(evaluation))
     if seen[True] > seen.total() / 5:
         raise BittrueError(
-            f"{seen[True] / seen.total():.0%} of the evaluation text is in the calibration text too, which would flatter "
-            "the result; give different text to --text and --calibration."
+            f"{seen[True] / seen.total():.0%} of the evaluation text is in the calibration text too, which would "
+            "flatter the result; give different text to --text and --calibration."
         )
 
 

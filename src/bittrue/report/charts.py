@@ -44,25 +44,21 @@ def comparison(result: Row) -> Charts:
     rows = [row for row in result["rows"] if math.isfinite(row["kl"])]
     timed = [row for row in rows if "decode_tokens_per_second" in (row["estimate"] or {})]
     recipes, gpus = (list(dict.fromkeys(row[key] for row in rows)) for key in ("recipe", "gpu"))
-    for title, axis, chosen, place in (
-        (
-            "Accuracy against speed",
-            "estimated decode, tokens/s",
-            timed,
-            lambda row: row["estimate"]["decode_tokens_per_second"],
-        ),
-        ("Accuracy against size", "bits per weight", rows, lambda row: row["bits_per_weight"]),
+    speeds = [row["estimate"]["decode_tokens_per_second"] for row in timed]
+    for title, axis, chosen, places in (
+        ("Accuracy against speed", "estimated decode, tokens/s", timed, speeds),
+        ("Accuracy against size", "bits per weight", rows, [row["bits_per_weight"] for row in rows]),
     ):
         positive = all(row["kl"] > 0 for row in chosen)
         figure = _figure(axis, "KL from float32, with 95% interval", yaxis=_LOG if positive else {})
-        for row in chosen:
+        for row, place in zip(chosen, places, strict=True):
             low, high = row["kl_ci95"] or (row["kl"],) * 2
             colour, marker = (
                 _COLOURS[recipes.index(row["recipe"]) % len(_COLOURS)],
                 _MARKERS[gpus.index(row["gpu"]) % len(_MARKERS)],
             )
             figure.add_scatter(
-                x=[place(row)],
+                x=[place],
                 y=[row["kl"]],
                 error_y={"array": [high - row["kl"]], "arrayminus": [row["kl"] - low], "symmetric": False},
                 mode="markers",
