@@ -185,8 +185,7 @@ def test_smoothing_keeps_the_function_that_the_model_computes(config, changed, t
 def test_smoothing_tames_outlier_channels(plain, option):
     model, sample, x = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 64)), torch.randn(500, 128), torch.randn(99, 128)
     model[0].weight[::32] = 30
-    if option == "smoothquant":
-        model[1].weight[:, ::32] /= 30
+    model[1].weight[:, ::32] /= 30
     before, after = (error(output(model, x, name, [sample]), model(x)) for name in (plain, f"{plain}+{option}"))
     assert after < 0.6 * before
 
@@ -287,4 +286,11 @@ def test_refusals(recipe, sample, message):
 def test_gathered_experts_are_refused():
     model, x = build("mixtral", experts_implementation="batched_mm")
     with pytest.raises(bt.BittrueError, match="grouped_mm"):
-        output(model, x, "nvfp4", [x])
+        output(model, x, "nvfp4+gptq", [x])
+    assert output(model, x, "nvfp4", [x]).isfinite().all()
+    model.set_experts_implementation("grouped_mm")
+    fixed = calibrate(model, get_recipe("nvfp4"), [x])
+    model.set_experts_implementation("batched_mm")
+    with Emulation(model, fixed.recipe, "ideal", None, fixed=fixed).active():
+        with pytest.raises(bt.BittrueError, match="grouped_mm"):
+            model(x)

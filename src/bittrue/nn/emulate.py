@@ -4,6 +4,7 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,9 @@ def emulate(
     chosen = fixed.recipe if fixed else get_recipe("bf16" if recipe is None else recipe)
     emulation = Emulation(model, chosen, gpu, None if dtype is None else wide_format(dtype), fallback, fixed)
     if calibration is not None:
-        emulation.products.fixed = calibrate(model, emulation.recipe, calibration)
+        # Weights that are rounded to nearest need no data, and are left to follow any change to the model.
+        tuned = any(rule.methods for rule in chosen.rules)
+        emulation.products.fixed = calibrate(model, chosen if tuned else replace(chosen, rules=()), calibration)
     with emulation.active() as run:
         yield run
     unused = emulation.unused_rules() if run.emulated or run.native else []

@@ -48,6 +48,15 @@ class Use:
     w: Tensor
     weight: Weight | None  # None if w is computed, and so is no parameter
 
+    def check_one_matrix(self) -> None:
+        """Of a stack of experts, w must be one whose place is known."""
+        stacked = self.weight and self.op != "conv" and self.weight.parameter.ndim == 3
+        if self.weight and stacked and (self.w.ndim > 2 or not self.weight.is_view):
+            raise BittrueError(
+                f"{self.site[0]} multiplies by copies of its experts, which calibrated or stored weights cannot "
+                'follow. Call model.set_experts_implementation("grouped_mm") first.'
+            )
+
 
 class Products:
     def __init__(
@@ -82,13 +91,10 @@ class Products:
         if op == "matmul":
             w = self.cache.read(call.module, w, self.fixed.cache_amax)
         elif weight and op != "conv" and weight.parameter.ndim == 3 and (self.watch or site in self.fixed.weights):
-            if not weight.is_view or (w.ndim > 2 and x.shape[:-2] != w.shape[:-2]):
-                raise BittrueError(
-                    f"{call.module} multiplies by copies of its experts, which calibrated or stored weights cannot "
-                    'follow. Call model.set_experts_implementation("grouped_mm") first.'
-                )
-            if w.ndim > 2:
+            if weight.is_view and w.ndim > 2 and x.shape[:-2] == w.shape[:-2]:
                 return torch.stack([self.gemm(call, *pair, op) for pair in zip(x, w, strict=True)])
+            if site in self.fixed.weights:
+                Use(site, op, x, w, weight).check_one_matrix()
         if self.watch and op != "matmul" and x.numel():
             self.watch(Use(site, op, x, w, weight))
         if rule is None and (wide == el.FP32 or call.dtype == torch.float64):

@@ -33,6 +33,8 @@ def calibrate(
         tuner.note_amax(use)
         if use.weight and use.site not in layers:
             layers[use.site] = Layer.of(use, use.weight)
+            if recipe.rule_for(use.site[0], use.op):
+                use.check_one_matrix()
 
     with _evaluating(model), torch.no_grad():
         with watching(anatomy, fixed, note), chain.recording() if methods else ExitStack():

@@ -135,7 +135,9 @@ class _Search:
         scheme = self.scheme
         if not self.free:
             return None, self.given[None, :, index]
-        levels = np.float32(_POWER_LEVELS if scheme.power_of_two else self.levels)[:, None] * abs(values).max(0)
+        levels = np.array(_POWER_LEVELS if scheme.power_of_two else self.levels, np.float32)[:, None] * abs(values).max(
+            0
+        )
         plain = scheme.varied(global_scale=False, clip="max") if scheme.global_scale else scheme
         stored = scales.choose(levels / self.outer, 0, plain, quantize).stored
         factors = scales.scale_values(stored, scheme) * self.outer

@@ -95,7 +95,7 @@ def _find_producer(anatomy: Anatomy, block: str, layers: list[Layer], call: Inpu
 
     with ExitStack() as hooks:
         for name, module in anatomy.modules[block].named_modules(prefix=block):
-            hooks.enter_context(module.register_forward_hook(lambda *_, name=name: ran.append(name)))  # type: ignore[misc]
+            hooks.enter_context(module.register_forward_hook(lambda *_, name=name: ran.append(name)))
         expected = output({})
     for producer in _producers(anatomy, ran[: ran.index(layers[0].site[0])], layers[0]):
         factors = 2.0 ** (producer.channels % 3 - 1.0)  # powers of two, which add no rounding error
