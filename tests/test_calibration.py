@@ -198,22 +198,24 @@ def test_a_static_scale_is_one_for_the_tensor_and_comes_from_calibration():
 
 
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
-def test_the_fp8_cache_is_that_of_a_server_which_stores_it(kind):
+def test_the_fp8_cache_is_that_of_a_server_which_stores_it(kind, monkeypatch):
     (model, x), recipe = build("llama", attn_implementation=kind), get_recipe("fp32+kv8")
-    fixed, cached = calibrate(model, recipe, [x]), model(x).past_key_values
+    fixed, cached = calibrate(model, recipe, [x]), next(v for v in model(x).values() if isinstance(v, hf.Cache))
     for index, layer in enumerate(cached.layers):
         found = fixed.cache_amax[f"model.layers.{index}.self_attn"]
         assert found == pytest.approx((layer.keys.abs().max().item(), layer.values.abs().max().item()))
 
-    class Stored(hf.DynamicCache):
-        def update(self, keys, values, index, *more):
-            pairs = zip((keys, values), fixed.cache_amax[f"model.layers.{index}.self_attn"], strict=True)
-            return super().update(*(bt.quantize(t, "fp8", amax=top).dequantize() for t, top in pairs), index, *more)
+    def stored(cache, keys, values, index, *more, update=hf.DynamicCache.update, **options):
+        pairs = zip((keys, values), fixed.cache_amax[f"model.layers.{index}.self_attn"], strict=True)
+        return update(
+            cache, *(bt.quantize(t, "fp8", amax=top).dequantize() for t, top in pairs), index, *more, **options
+        )
 
     with Emulation(model, recipe, "ideal", None, fixed=fixed).active():
         found = model(x).logits
-    with bt.emulate(model, "fp32", gpu="ideal"):
-        assert_same_bits(found, model(x, past_key_values=Stored()).logits)
+    with monkeypatch.context() as patch, bt.emulate(model, "fp32", gpu="ideal"):
+        patch.setattr(hf.DynamicCache, "update", stored)
+        assert_same_bits(found, model(x).logits)
     assert error(found, model(x).logits) > 1e-3
 
 
