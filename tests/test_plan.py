@@ -135,6 +135,13 @@ def test_the_table_says_which_layers_stay_wide_and_why(planned, fragile):
     assert max(len(line) for line in lines if str(fragile) not in line and "Wrote" not in line) <= 80
 
 
+def test_under_a_kl_budget_the_layers_listed_are_those_kept_from_their_fastest_recipe(planned):
+    printed = planned("--max-kl", 0.0003)
+    listed = [line.split()[1] for line in printed.splitlines() if "as sensitive" in line]
+    assert "wider than their fastest recipe" in printed
+    assert set(listed) == {"bf16"}
+
+
 def test_a_kl_budget_is_met_on_unseen_text(planned):
     result = json.loads(planned("--max-kl", 0.02, "--gpu", "h100", "--json"))
     assert result["met"]

@@ -24,37 +24,32 @@ def print_plan(result: dict[str, Any]) -> None:
 
 
 def _print_wide(layers: list[dict[str, Any]], for_speed: bool) -> None:
-    """Those not at their narrowest, by the KL that each of their weights would add there."""
+    """Those not in the recipe that is cheapest for the budget, by the KL that each of their weights would add there."""
+    cost, best = ("seconds", "fastest") if for_speed else ("bits", "narrowest")
 
-    def narrowest(layer: dict[str, Any]) -> str:
-        return str(min(layer["bits"], key=layer["bits"].get))
+    def cheapest(layer: dict[str, Any], cost: str = cost) -> str:
+        return str(min(layer[cost], key=layer[cost].get))
 
-    def added(layer: dict[str, Any]) -> float:
-        return float(layer["sensitivity"][narrowest(layer)] - layer["sensitivity"][layer["choice"]])
+    def harm(layer: dict[str, Any]) -> float:
+        return float(layer["sensitivity"][cheapest(layer)] / layer["parameters"])
 
-    usual = median(layer["sensitivity"][narrowest(layer)] / layer["parameters"] for layer in layers)
+    def cells(layer: dict[str, Any]) -> tuple[str, ...]:
+        saved = layer["sensitivity"][cheapest(layer)] - layer["sensitivity"][layer["choice"]]
+        times = harm(layer) / usual if usual else 0
+        why = f"{times:.{0 if times >= 10 else 1}f}x as sensitive" if times else "as cheap"
+        return _short(layer["name"]), layer["choice"], f"{saved:.4f}", f"{layer['outlier_ratio']:.0f}", why
 
-    def why(layer: dict[str, Any]) -> str:
-        if for_speed and layer["seconds"][narrowest(layer)] > layer["seconds"][layer["choice"]]:
-            return f"faster than {narrowest(layer)}"
-        return f"{times(layer):.{0 if times(layer) >= 10 else 1}f}x as sensitive"
-
-    def times(layer: dict[str, Any]) -> float:
-        return float(layer["sensitivity"][narrowest(layer)] / layer["parameters"] / (usual or 1))
-
-    wide = sorted((layer for layer in layers if layer["choice"] != narrowest(layer)), key=times, reverse=True)
-    if not wide:
-        say("\nEvery layer is at its narrowest.")
+    usual = median([harm(layer) for layer in layers if harm(layer)] or [0])
+    if slower := sum(cheapest(layer) != cheapest(layer, "bits") for layer in layers):
+        say(f"\nIn {slower} of {len(layers)}, the narrowest recipe is not the fastest, by the cost model.")
+    if not (wide := sorted((layer for layer in layers if layer["choice"] != cheapest(layer)), key=harm, reverse=True)):
+        say(f"\nEvery layer has its {best} recipe.")
         return
-    say(f"\n{len(wide)} of {len(layers)} are wider than their narrowest recipe, most sensitive first\n")
-    rows = (
-        (_short(layer["name"]), layer["choice"], f"{added(layer):.4f}", f"{layer['outlier_ratio']:.0f}", why(layer))
-        for layer in wide[:_SHOWN]
-    )
-    print_table(("layer", "recipe", ">KL saved", ">peak", "why"), rows)
+    say(f"\n{len(wide)} of {len(layers)} stay wider than their {best} recipe, most sensitive first\n")
+    print_table(("layer", "recipe", ">KL saved", ">peak", "why"), map(cells, wide[:_SHOWN]))
     if len(wide) > _SHOWN:
         say(f"... and {len(wide) - _SHOWN} more, which --json lists.")
-    say("\nKL saved: against the narrowest recipe. peak: largest input over their RMS.", "dim")
+    say(f"\nKL saved: against the {best} recipe. peak: largest input over their RMS.", "dim")
     say("sensitive: KL for each weight in that recipe, against the median layer's.", "dim")
 
 
