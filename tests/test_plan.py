@@ -10,8 +10,6 @@ import transformers as hf
 from conftest import SIZES
 
 import bittrue as bt
-from bittrue import cli
-from bittrue.cli.plan import plan
 from bittrue.hardware.devices import real_gpu
 from bittrue.models import plan as planning
 from bittrue.models.metrics import Tally
@@ -21,9 +19,6 @@ from bittrue.models.text import EVALUATION
 from bittrue.nn.sensitivity import Sensitivity
 from bittrue.recipes import writing
 from bittrue.recipes.files import get_recipe
-
-if plan not in (command.callback for command in cli.app.registered_commands):
-    cli.app.command()(plan)
 
 KL, BITS, SECONDS = map(attrgetter, ("kl", "bits", "seconds"))
 FRAGILE = "model.layers.1.mlp.down_proj"

@@ -35,7 +35,7 @@ class Sample:
 def compare(
     source: Source, candidates: list[Candidate], sample: Sample, progress: Progress, original: Source | None = None
 ) -> dict[str, Any]:
-    lineup, (tokens, window) = Lineup(source, candidates, original), _sizes(source, sample)
+    lineup, (tokens, window) = Lineup(source, candidates, original), sample_sizes(source, sample)
     lineup.load(sample.calibration, window, progress)
     done, passes = 0, -(-(tokens - 1) // window) * (1 + len(candidates))
 
@@ -73,11 +73,11 @@ def compare(
 def check_apart(source: Source, recipes: list[Recipe], sample: Sample) -> None:
     """Refuse to calibrate on the text that is evaluated."""
     if any(map(needs_calibration, recipes)):
-        evaluation = text.windows(sample.evaluation, source.tokenizer, *_sizes(source, sample))
+        evaluation = text.windows(sample.evaluation, source.tokenizer, *sample_sizes(source, sample))
         text.check_unseen(calibration_windows(source, sample.calibration), evaluation)
 
 
-def _sizes(source: Source, sample: Sample) -> tuple[int, int]:
+def sample_sizes(source: Source, sample: Sample) -> tuple[int, int]:
     longest = source.longest_window
     if sample.window and longest and sample.window > longest:
         raise BittrueError(f"{source.name} reads at most {longest} tokens at once; lower --window.")

@@ -13,7 +13,7 @@ from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.gpus import IDEAL
 from bittrue.models import plan_options, text
 from bittrue.models.calibrating import Progress, calibration_windows
-from bittrue.models.compare import Sample, _sizes, compare
+from bittrue.models.compare import Sample, compare, sample_sizes
 from bittrue.models.lineup import Candidate
 from bittrue.models.loading import Source, free_memory
 from bittrue.models.plan_options import Group, Option
@@ -38,7 +38,7 @@ class Request:
 
 
 def plan(source: Source, request: Request, sample: Sample, progress: Progress) -> dict[str, Any]:
-    tokens, window = _sizes(source, sample)
+    tokens, window = sample_sizes(source, sample)
     search = calibration_windows(source, sample.calibration, window)
     text.check_unseen(search, list(text.windows(sample.evaluation, source.tokenizer, tokens, window)))
     groups = _survey(source, request, search, progress)

@@ -59,15 +59,17 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(*columns, TextColumn("left"), console=console, transient=True, speed_estimate_period=600)
-    task, started, logged = bar.add_task("", total=None), 0.0, 0.0
+    task, started, logged, last = bar.add_task("", total=None), 0.0, 0.0, 0
 
     def report(what: str, done: int, total: int) -> None:
-        nonlocal started, logged
+        nonlocal started, logged, last
         now = time.monotonic()
-        if not started:
+        if not started or done < last:  # a new phase
             started = logged = now
+            bar.reset(task)
             if console.is_terminal:
                 bar.start()
+        last = done
         bar.update(task, description=f"{plain(what).plain:24}", completed=done, total=total)
         if not console.is_terminal and now - logged > _LOG_SECONDS and 0 < done < total:
             logged = now
