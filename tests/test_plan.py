@@ -19,6 +19,7 @@ from bittrue.models.text import EVALUATION
 from bittrue.nn.sensitivity import Sensitivity
 from bittrue.recipes import writing
 from bittrue.recipes.files import get_recipe
+from bittrue.textfiles import write_text
 
 KL, BITS, SECONDS = map(attrgetter, ("kl", "bits", "seconds"))
 FRAGILE = "model.layers.1.mlp.down_proj"
@@ -192,9 +193,9 @@ def test_a_recipe_is_replaced_only_when_asked_and_only_whole(planned, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(bt.BittrueError, match="No space"):
-            writing.write_recipe(path, "new", force=True)
+            write_text(path, "new", force=True)
     assert (os.listdir(tmp_path), path.read_text()) == (["plan.toml"], "mine")
-    writing.write_recipe(path, "new", force=True)
+    write_text(path, "new", force=True)
     assert path.read_text() == "new"
 
 
