@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from bittrue.errors import BittrueError
@@ -23,6 +24,11 @@ def find(name: object, table: Mapping[str, T]) -> T | None:
         return table[name]
     folded = fold(name)
     return next((entry for key, entry in table.items() if fold(key) == folded), None)
+
+
+def matches(dotted: str, glob: str) -> bool:
+    """Whether `glob` matches any run of the parts of a module's or tensor's name."""
+    return fnmatchcase(f".{dotted}.", f"*.{glob}.*")
 
 
 def unknown(kind: str, name: object, choices: Iterable[str], hint: str = "") -> BittrueError:

@@ -4,13 +4,13 @@ import difflib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bittrue import names
 from bittrue.errors import BittrueError
 from bittrue.formats.elements import Format, IntFormat
 from bittrue.formats.schemes import Encoding, Scheme
@@ -54,7 +54,7 @@ def _safetensors(path: Path, pattern: str | None) -> Iterator[tuple[str, NDArray
     with safe_open(path, "pt") as file:
         held = list(file.keys())
         if pattern:
-            chosen = [name for name in held if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+            chosen = [name for name in held if names.matches(name, pattern)]
         else:
             chosen = [name for name in held if len(file.get_slice(name).get_shape()) > 1] or held
         if not chosen:

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from bittrue.cli.model_options import Calibration, Dtype, Reference, TrustRemoteCode
-from bittrue.cli.options import Force, Html, Json, Output, listed
-from bittrue.errors import check_count
+from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.comparison import print_comparison
@@ -47,9 +46,7 @@ def compare(
     for name in chips:
         get_device(name)
     wide = None if dtype is None else wide_format(dtype)
-    for option, value in (("--tokens", tokens), ("--window", window)):
-        if value is not None:
-            check_count(option, value, 2, 1 << 40)
+    check_sample(tokens, window)
 
     from bittrue.models import compare as comparing
     from bittrue.models.lineup import candidates_for

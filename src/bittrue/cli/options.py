@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bittrue.errors import BittrueError
+from bittrue.errors import BittrueError, check_count
 from bittrue.report.output import print_json
 from bittrue.textfiles import check_writable, write_text
 
@@ -44,3 +44,9 @@ def listed(option: str, given: list[str]) -> list[str]:
     if not found:
         raise BittrueError(f"{option} is empty; give one name or more, with commas between.")
     return found
+
+
+def check_sample(tokens: int | None, window: int | None) -> None:
+    for option, count in (("--tokens", tokens), ("--window", window)):
+        if count is not None:
+            check_count(option, count, 2, 1 << 40)

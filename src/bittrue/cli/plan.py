@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from bittrue.cli.model_options import TrustRemoteCode
-from bittrue.cli.options import Force, Html, Json, Output, listed
-from bittrue.errors import BittrueError, check_count
+from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
+from bittrue.errors import BittrueError
 from bittrue.hardware.chip_lookup import get_chip
 from bittrue.hardware.devices import real_gpu
 from bittrue.report.output import progress_bar
@@ -43,8 +43,7 @@ def plan(
     for option, budget in budgets.items():
         if not 0 < budget < math.inf:
             raise BittrueError(f"{option} {budget:g} is not allowed; give a number above 0.")
-    for option, count in {"--tokens": tokens, "--window": window}.items():
-        check_count(option, 2 if count is None else count, 2, 1 << 40)
+    check_sample(tokens, window)
     device, output = real_gpu(gpu), output.expanduser()
     get_chip(gpu)
     if not is_toml_path(str(output)):

@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from bittrue import names
 from bittrue.cost.architecture import Linear, Model, Source, read_model
 from bittrue.cost.attending import Heads
 from bittrue.cost.experts import Experts
@@ -77,7 +77,7 @@ class Encoded:
         def operands(module: str, op: str = "linear") -> Operands:
             rule = recipe.rule_for(module, op)
             used.add(rule)
-            if rule and (wide := [glob for glob in model.kept_wide if fnmatchcase(f".{module}.", f"*.{glob}.*")]):
+            if rule and (wide := [glob for glob in model.kept_wide if names.matches(module, glob)]):
                 kept.update(wide)
                 rule = None
             return operands_for(chip, rule, recipe.dtype, fallback)

@@ -1,6 +1,6 @@
 """Calibration on a text file, the same for every command, so that all of them get the same weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,12 @@ import torch
 from bittrue.errors import BittrueError
 from bittrue.models import text
 from bittrue.models.loading import Source
+from bittrue.nn.calibration.calibrate import Progress as Progress
 from bittrue.nn.emulate import calibrate, needs_calibration
 from bittrue.nn.fixed import Fixed
 from bittrue.recipes.recipe import Recipe
 
 TOKENS, WINDOW = 4096, 512
-
-Progress = Callable[[str, int, int], None]  # what is happening, steps done, steps in all
 
 
 def calibration_windows(source: Source, path: Path, window: int | None = None) -> list[list[int]]:

@@ -56,7 +56,8 @@ def least_squares(blocks: Blocks, choose: Choose) -> NDArray[Any]:
     small = (block_size(blocks.scheme) or 1 << 30) * blocks.scheme.rows <= 128
     step = 1 if blocks.scheme.power_of_two else 1 / 8 if small else 1 / 4  # in octaves
     for octaves in np.arange(-1 if small else -7, 1.01, step).tolist():
-        attempt(blocks.amax * 2**octaves)
+        if octaves:  # amax itself has been tried
+            attempt(blocks.amax * 2**octaves)
     for finer in () if blocks.scheme.power_of_two else (2, 4, 8):
         centre = best.copy()
         for direction in (-1, 1):

@@ -1,8 +1,8 @@
 """A recipe is a list of rules, and the first that matches a product decides its formats."""
 
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
+from bittrue import names
 from bittrue.errors import BittrueError, check_flags
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
@@ -55,7 +55,7 @@ class Rule:
 
     def covers(self, module: str, op: str) -> bool:
         """`match` is a glob for any run of the dotted name. Without `ops`, only linear layers answer to a wildcard."""
-        if not fnmatchcase(f".{module}.", f"*.{self.match}.*"):
+        if not names.matches(module, self.match):
             return False
         if self.ops is not None:
             return op in self.ops
