@@ -13,6 +13,7 @@ from bittrue.formats.tables import Codebook, TableFormat
 # docs/formats.md has the formula of each rule.
 _POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
 _GLOBAL_RULES = ("torchao", "modelopt", "te", "compressed_tensors")
+TE_RULES = ("te", "te_pow2")  # for float32 scales
 CLIPS = ("max", "octav", "mse", "four_over_six", "four_over_six_squared")
 
 
@@ -78,7 +79,8 @@ class Scheme:
         if self.global_scale:
             return _GLOBAL_RULES
         full = ("full",) if isinstance(self.element, IntFormat) and self.element.signed else ()
-        return (*full, "max", *(["unrounded"] if isinstance(self.scale, Scheme) else []))
+        te = TE_RULES if isinstance(self.element, FloatFormat) and self.scale == el.FP32 else ()
+        return (*full, "max", *te, *(["unrounded"] if isinstance(self.scale, Scheme) else []))
 
     @property
     def uses_tensor_amax(self) -> bool:

@@ -1,6 +1,5 @@
 """D = A @ B + C on a chosen matrix unit."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, element_of
 from bittrue.gemm import epilogue, operands
+from bittrue.gemm.ideal import ideal
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.gemm.order import Order, accumulate
 from bittrue.hardware import devices, lookup
@@ -90,23 +90,6 @@ def multiply(a: Prepared, b: Prepared, c: NDArray[Any] | None, dp: Datapath, ord
             with np.errstate(all="ignore"):
                 y += c
     return epilogue.finish(y, out)
-
-
-def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding: str | None) -> NDArray[Any]:
-    with np.errstate(all="ignore"):
-        x, y = (
-            operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
-            for side, encoding in zip((a, b), pair or (None, None), strict=True)
-        )
-        y = y.swapaxes(-1, -2)
-        # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
-        if "torch" in sys.modules and all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
-            torch = sys.modules["torch"]
-            with torch.autocast("cpu", enabled=False):
-                d: NDArray[Any] = torch.matmul(torch.from_numpy(x), torch.from_numpy(y)).numpy()
-        else:
-            d = np.matmul(x, y)
-        return d if c is None else d + floats(c).astype(np.float32)
 
 
 def device_among(*arrays: Array) -> Device:

@@ -13,7 +13,8 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Scheme, element_of
 from bittrue.gemm import epilogue, operands
-from bittrue.gemm.matmul import ideal, result_shape
+from bittrue.gemm.ideal import ideal
+from bittrue.gemm.matmul import result_shape
 from bittrue.gemm.order import Order, accumulate
 from bittrue.hardware import lookup
 from bittrue.hardware.datapath import ASSUMED, OWN, Datapath

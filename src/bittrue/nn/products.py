@@ -12,7 +12,8 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Scheme
 from bittrue.gemm import operands
-from bittrue.gemm.matmul import ideal, multiply, result_shape
+from bittrue.gemm.ideal import ideal
+from bittrue.gemm.matmul import multiply, result_shape
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.hardware import lookup
 from bittrue.hardware.gpus import Gpu

@@ -59,7 +59,7 @@ def _scaling(blocks: Blocks, clip: str, amax: float | None) -> Scaling:
     top = blocks.top if amax is None else amax
     choose = partial(scales.choose, top=top, scheme=blocks.scheme, quantize=quantize)
     if amax is not None and blocks.scheme.block == "tensor":
-        return choose(np.where(np.isfinite(blocks.amax), top, blocks.amax))
+        return choose(np.where(np.isfinite(blocks.amax) | scales.follows_te(blocks.scheme), top, blocks.amax))
     if clip.startswith("four_over_six"):
         return clipping.four_over_six(blocks, top)
     if clip == "max":

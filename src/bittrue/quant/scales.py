@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, IntFormat
-from bittrue.formats.schemes import Scheme, element_of
+from bittrue.formats.schemes import TE_RULES, Scheme, element_of
 from bittrue.formats.tables import Codebook
 from bittrue.quant.casts import codes_of, values_of
 
@@ -50,6 +50,8 @@ def choose(levels: Floats, top: float, scheme: Scheme, quantize: Callable[[Float
             levels = levels.astype(np.float32, copy=False)
         if isinstance(scheme.scale, Scheme):
             return _nested(levels, scheme, quantize(_exact(levels, scheme), scheme.scale))
+        if follows_te(scheme):
+            return _te_float32(levels, scheme)
         bad = None if np.isfinite(levels.max(initial=0)) else ~np.isfinite(levels)
         levels = levels if bad is None else np.where(bad, 0, levels)
         if scheme.power_of_two:
@@ -110,6 +112,19 @@ def _one_level(levels: Floats, scheme: Scheme) -> Scaling:
     # A codebook need not hold zero. Under the least scale, a block of zeros still comes back as good as zero.
     blank = np.float32(least if isinstance(scheme.element, Codebook) and 0 not in scheme.element.values else 1)
     return _applied(*_rounded(np.where(levels == 0, blank, _exact(levels, scheme).clip(least, _HUGE)), scheme), scheme)
+
+
+def follows_te(scheme: Scheme) -> bool:
+    """Whether it has Transformer Engine's FP8 scales, under which infinity saturates and spoils no neighbour."""
+    return scheme.scale_rule in TE_RULES and not scheme.global_scale
+
+
+def _te_float32(levels: Floats, scheme: Scheme) -> Scaling:
+    usable = np.isfinite(levels) & (levels > 0)
+    factors = np.where(usable, np.minimum(np.float32(scheme.element.max) / levels, _HUGE), _ONE)
+    if scheme.scale_rule == "te_pow2":
+        factors = np.ldexp(_ONE, np.frexp(factors)[1] - 1)
+    return Scaling(_ONE / factors, factors)
 
 
 def _nested(levels: Floats, scheme: Scheme, stored: Any) -> Scaling:
