@@ -38,7 +38,7 @@ def finish(y: NDArray[Any], out: Format) -> NDArray[Any]:
     """`y` rounded to `out`, in that dtype, with the GPU's NaN: every bit set but the sign. May overwrite `y`."""
     if not isinstance(out, FloatFormat):
         return y
-    y = np.ascontiguousarray(y)
+    y = y.astype(y.dtype, order="C", copy=False)
     same = out in (el.FP32, el.FP64)
     codes = as_codes(y) if same else codes_of(y, out, overflow="ieee" if out.bits > 8 else "saturate")
     with np.errstate(invalid="ignore"):

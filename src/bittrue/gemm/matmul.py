@@ -18,8 +18,9 @@ from bittrue.gemm.order import Order, accumulate
 from bittrue.hardware import devices, lookup
 from bittrue.hardware.datapath import Datapath
 from bittrue.hardware.devices import get_device
+from bittrue.hardware.gpus import is_ideal
 from bittrue.hardware.lookup import Inputs, Pair
-from bittrue.quant.arrays import Array, Device, format_of, is_tensor, restore, to_numpy
+from bittrue.quant.arrays import Array, Device, format_of, is_tensor, restore, to_array, to_numpy
 from bittrue.quant.casts import codes_of, floats, values_of
 from bittrue.quant.quantized import AlongAxis
 
@@ -45,9 +46,10 @@ def matmul(
     order = Order(promote_every, split_k, backend=backend)
     if input_rounding is not None:
         input_rounding = names.choose("input_rounding", input_rounding, el.ROUNDINGS[:-1])
-    left, right = operands.side_of(a, "a"), operands.side_of(b, "b")
+    resident = order.resident and not is_ideal(gpu)
+    left, right = operands.side_of(a, "a", resident), operands.side_of(b, "b", resident)
     shape = result_shape(a, b, left, right)
-    addend = None if c is None else _addend(c, shape, left, right)
+    addend = None if c is None else _addend((to_array if resident else to_numpy)(c, "c"), shape, left, right)
     pair = None if inputs is None else _with_own_schemes(lookup.get_pair(inputs), left, right)
     device = device_among(a, b, c)
 
@@ -58,6 +60,8 @@ def matmul(
         wide = accumulate is None or el.get_format(accumulate) == el.FP32
         if instruction or promote_every or split_k > 1 or not wide:
             raise BittrueError("gpu='ideal' is the host's float32 matmul, with no instruction or order; name a GPU.")
+        if order.backend == "triton":
+            raise BittrueError("gpu='ideal' is the host's float32 matmul, which needs no backend; name a GPU.")
         held = operands.sparse_inputs(pair, left, right)[1] if pair and sparsity else pair
         return restore(ideal(left, right, addend, held, input_rounding).reshape(shape), device)
     if chip is None:
@@ -109,19 +113,20 @@ def result_shape(a: Array, b: Array, left: Side, right: Side) -> tuple[int, ...]
     return (*batch, *shape_a[-2:-1], *(shape_b[-1:] if len(shape_b) > 1 else ()))
 
 
-def _addend(c: Array, shape: tuple[int, ...], a: Side, b: Side) -> NDArray[Any]:
+def _addend(c: NDArray[Any], shape: tuple[int, ...], a: Side, b: Side) -> NDArray[Any]:
     """c with the axes that a vector operand would drop."""
-    array = to_numpy(c, "c")
     try:
-        whole = np.broadcast_to(array, shape)
+        whole = np.broadcast_to(c, shape)
     except ValueError:
-        raise BittrueError(f"c of shape {array.shape} does not broadcast to the result's shape, {shape}.") from None
+        raise BittrueError(f"c of shape {c.shape} does not broadcast to the result's shape, {shape}.") from None
     return whole.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
 
 
 def _in_accumulator(c: NDArray[Any], accumulator: Format) -> tuple[NDArray[Any], Format]:
     """c's values, and the format that holds them: its own if that is a float of up to 32 bits."""
     if accumulator == el.INT32:
+        if c.dtype == np.int32:
+            return c, accumulator
         values = floats(c)
         if not np.all((values == np.trunc(values)) & (values >= -(2**31)) & (values < 2**31)):
             raise BittrueError("An int32 accumulator needs a c of whole numbers that fit 32 bits.")

@@ -15,7 +15,7 @@ from bittrue.formats.tables import Codebook
 from bittrue.hardware.datapath import Datapath
 from bittrue.hardware.lookup import Pair, is_microscaled
 from bittrue.hardware.product import Operand
-from bittrue.quant.arrays import Array, as_codes, format_of, to_numpy
+from bittrue.quant.arrays import Array, as_codes, format_of, to_array, to_numpy
 from bittrue.quant.blocks import for_each_row
 from bittrue.quant.casts import codes_of, floats, own_codes, values_of
 from bittrue.quant.quantize import quantize
@@ -42,12 +42,14 @@ class Prepared:
         return int(self.operand.codes.shape[1])
 
 
-def side_of(x: Array, what: str) -> Side:
-    """A vector becomes one row, and "b" is transposed."""
-    side = x if isinstance(x, Quantized | Sparse) else to_numpy(x, what)
+def side_of(x: Array, what: str, resident: bool = False) -> Side:
+    """A vector becomes one row, and "b" is transposed. If `resident`, what is on a GPU may stay there."""
+    side = x if isinstance(x, Quantized | Sparse) else (to_array if resident else to_numpy)(x, what)
+    if isinstance(side, Quantized) and not resident:
+        side = side.on_host()
     if not side.shape:
         raise BittrueError(f"{what} is a single number; a matrix product needs at least one axis.")
-    if isinstance(side, np.ndarray):
+    if not isinstance(side, Quantized | Sparse):
         return side[None] if side.ndim == 1 else side.swapaxes(-1, -2) if what == "b" else side
     if isinstance(side, Sparse) and side.axis != max(0, len(side.shape) - (1 if what == "a" else 2)):
         raise _across_k("sparse groups", "sparsify", what)
@@ -129,7 +131,7 @@ def input_codes(x: NDArray[Any], fmt: Format, rounding: str | None) -> NDArray[A
         return own_codes(x)
     if fmt == el.TF32 and rounding is None:
         if x.dtype == np.float32:  # The instruction ignores 13 bits, even those that make a NaN.
-            return np.asarray(as_codes(x) >> 13)
+            return as_codes(np.bitwise_and(x.view(np.int32) >> 13, (1 << 19) - 1))
         rounding = "toward_zero"
     return codes_of(x, fmt, rounding or "nearest_even", "ieee" if fmt.bits >= 16 else "keep_infinity")
 
@@ -155,7 +157,7 @@ def prepare(side: Side, encoding: Encoding, dp: Datapath | None, rounding: str |
         kept = prepare(side.kept, encoding, dp, rounding, what)
         return replace(kept, operand=replace(kept.operand, positions=stacked(side.positions())))
     side, k = encoded(side, encoding, rounding), side.shape[-1]
-    if isinstance(side, np.ndarray):
+    if not isinstance(side, Quantized):
         assert not isinstance(encoding, Scheme)
         return Prepared(Operand(stacked(input_codes(side, encoding, rounding)), encoding, k), batch)
     if isinstance(side, Stacked):

@@ -16,11 +16,12 @@ from bittrue.gemm.operands import Prepared
 from bittrue.hardware.datapath import Datapath
 from bittrue.hardware.gpus import Library
 from bittrue.hardware.product import Operand, Product
-from bittrue.kernels import elementwise, logarithmic
+from bittrue.kernels import device, elementwise, logarithmic
 from bittrue.kernels import matmul as kernels
+from bittrue.kernels.resident import on_host
 from bittrue.reference import matmul as reference
 
-_BACKENDS = {"auto": kernels.multiply, "cpu": kernels.multiply, "reference": reference.multiply}
+_BACKENDS = "auto", "cpu", "triton", "reference"
 _LONG_STEP = 64
 _PLAIN = Library(split_tile=64)  # the usual k tile of cuBLAS's 16-bit kernels
 
@@ -39,6 +40,11 @@ class Order:
             check_count("promote_every", self.promote_every, 1, 1 << 40)
         object.__setattr__(self, "combine", names.choose("combine", self.combine, ("serial", "pairwise")))
         object.__setattr__(self, "backend", names.choose("backend", self.backend, _BACKENDS))
+
+    @property
+    def resident(self) -> bool:
+        """Whether operands that are on a GPU are worked on there."""
+        return self.backend in ("auto", "triton")
 
 
 def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
@@ -63,9 +69,13 @@ def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp
 
 
 def _run(product: Product, order: Order) -> NDArray[Any]:
-    if product.a.k and all(product.shape):
-        return _BACKENDS[order.backend](product)
-    return np.zeros(product.shape, product.dtype) if product.c is None else product.c.copy()
+    if not (product.a.k and all(product.shape)):
+        return np.zeros(product.shape, product.dtype) if product.c is None else product.c.copy()
+    away = device.home_of(product) is not None
+    if order.backend == "triton" or (order.backend == "auto" and away and not device.refusal(product)):
+        return device.multiply(product)
+    on_cpu = reference.multiply if order.backend == "reference" else kernels.multiply
+    return on_cpu(product.mapped(on_host) if away else product)
 
 
 def _chains(a: Prepared, b: Prepared, dp: Datapath, every: int | None) -> tuple[Operand, Operand, int | None, Datapath]:
@@ -104,9 +114,7 @@ def _with_chain_scales(side: Prepared, starts: NDArray[Any]) -> Operand:
 
 
 def _as_one_matrix(operand: Operand) -> Operand:
-    parts = {name: getattr(operand, name) for name in ("codes", "block_scales", "chain_scales", "positions")}
-    joined = {name: x.reshape(1, x.shape[0] * x.shape[1], x.shape[2]) for name, x in parts.items() if x is not None}
-    return replace(operand, **joined)
+    return operand.mapped(lambda x: x.reshape(1, x.shape[0] * x.shape[1], x.shape[2]))
 
 
 def _split(product: Product, order: Order) -> list[Product]:

@@ -21,7 +21,7 @@ from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
 from bittrue.hardware.devices import Device, get_device
 from bittrue.hardware.gpus import Gpu
 from bittrue.quant import layouts
-from bittrue.quant.arrays import Array, device_of, format_of, restore, to_numpy
+from bittrue.quant.arrays import Array, device_of, format_of, restore, to_array, to_numpy
 from bittrue.quant.casts import floats, own_codes
 from bittrue.quant.quantized import Quantized
 
@@ -55,7 +55,7 @@ def scaled_operand(
 ) -> Quantized:
     """[rows, K]: a as it stands, or b transposed."""
     pairs = layouts.fp4_pairs(x)
-    array, scales = to_numpy(x, what) if pairs is None else pairs, to_numpy(scale, f"scale_{what}")
+    array, scales = to_array(x, what) if pairs is None else pairs, to_array(scale, f"scale_{what}")
     fmt = format_of(array) if pairs is None else el.E2M1
     if array.ndim != 2 or fmt not in (el.E4M3, el.E5M2, el.E2M1) or fmt is None:
         raise BittrueError(
@@ -95,6 +95,8 @@ def scaled_product(
 ) -> tuple[NDArray[Any], Datapath | None]:
     shape, pair = result_shape(a, b.T, a, b), (a.scheme, b.scheme)
     _check_types(element_of(a.scheme), element_of(b.scheme), out)
+    if gpu is None or not order.resident:
+        a, b = a.on_host(), b.on_host()
     if gpu is None:
         y, dp = ideal(a, b, None, None, None), None
     else:

@@ -1,12 +1,13 @@
 """What a back end is asked to compute. The reference and the kernels both take this record."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bittrue.formats.elements import Format
 from bittrue.hardware.datapath import Datapath
 
-Array = Any  # a NumPy array: the records import no array library
+Array = Any  # on the host or on a GPU: the records import no array library
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Operand:
     positions: Array | None = None  # [matrices, rows, k], for a sparse A: each stored element's place in its group
     chain_scales: Array | None = None  # [matrices, rows, chains], float32 factors applied on promotion
 
+    def mapped(self, change: Callable[[Array], Array]) -> "Operand":
+        """A copy with each of its arrays changed."""
+        arrays = {name: getattr(self, name) for name in ("codes", "block_scales", "positions", "chain_scales")}
+        return replace(self, **{name: change(x) for name, x in arrays.items() if x is not None})
+
 
 @dataclass(frozen=True)
 class Product:
@@ -32,6 +38,11 @@ class Product:
     c: Array | None = None  # [matrices, m, n], in the result's dtype
     c_emin: int = -126  # of the type that c came in
     promote_every: int | None = None
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Product":
+        """A copy with the operands' arrays and c changed."""
+        c = None if self.c is None else change(self.c)
+        return replace(self, a=self.a.mapped(change), b=self.b.mapped(change), c=c)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.tables import Codebook, LogFormat
 from bittrue.kernels import numbers, tables
 from bittrue.kernels.code import Code, Memory
+from bittrue.kernels.device import with_twin
 from bittrue.kernels.jit import Argument, kernel
 from bittrue.kernels.storage import RUN, load_codes, store_codes
 from bittrue.kernels.tables import Table
@@ -33,6 +34,7 @@ def storage_bits(fmt: Format, packed: bool = False) -> int:
     return fmt.bits if packed and fmt.bits < 8 else max(8, 1 << (fmt.bits - 1).bit_length())
 
 
+@with_twin
 def encode(
     x: NDArray[Any],
     fmt: Format,
@@ -53,6 +55,7 @@ def encode(
     return out
 
 
+@with_twin
 def decode(
     codes: NDArray[Any], fmt: Format, k: int, packed: bool = False, factors: Factors | None = None
 ) -> NDArray[Any]:
@@ -62,12 +65,14 @@ def decode(
     return out
 
 
+@with_twin
 def repack(codes: NDArray[Any], k: int, bits: int, new_bits: int) -> NDArray[Any]:
     out = _codes(len(codes), k, new_bits)
     _run(_repack, (bits, new_bits), codes, out, k, None)
     return out
 
 
+@with_twin
 def block_amax(x: NDArray[Any], block: int | None) -> NDArray[Any]:
     """[rows, blocks] of a contiguous matrix; NaN where a block holds one. None makes each row a block."""
     rows, k = x.shape

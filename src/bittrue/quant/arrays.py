@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError
 from bittrue.formats.elements import DTYPES, Format, IntFormat
+from bittrue.kernels.device import stays
+from bittrue.kernels.resident import Resident, on_host
 
 Array = Any  # NumPy or torch
 Device = Any  # where a torch tensor lives; None stands for NumPy
@@ -25,11 +27,24 @@ def device_of(*arrays: Array) -> Device:
     return next((x.device for x in arrays if is_tensor(x)), None)
 
 
+def to_array(x: Array, what: str = "x") -> NDArray[Any]:
+    """As `to_numpy`, except that a CUDA tensor stays where it is, as a Resident, which acts as NumPy's arrays do."""
+    if is_tensor(x) and stays(x) and _is_dense(x):
+        name = str(x.dtype).removeprefix("torch.")
+        if name in DTYPES and (x.is_floating_point() or hasattr(np, name)):
+            x = Resident(x.detach().resolve_neg(), dtype_of(DTYPES[name]))
+    return x if type(x) is Resident else to_numpy(x, what)  # type: ignore[return-value]
+
+
+def _is_dense(x: Array) -> bool:
+    return not (x.is_meta or x.layout != sys.modules["torch"].strided or x.is_quantized or x.is_nested)
+
+
 def to_numpy(x: Array, what: str = "x") -> NDArray[Any]:
     """`x` as real numbers in native byte order, sharing memory where it can."""
     if is_tensor(x):
         torch, name = sys.modules["torch"], str(x.dtype).removeprefix("torch.")
-        if x.is_meta or x.layout != torch.strided or x.is_quantized or x.is_nested:
+        if not _is_dense(x):
             raise BittrueError(f"{what} is not a dense tensor with data; load it, or call .to_dense() first.")
         x = x.detach().cpu().resolve_conj().resolve_neg()
         if hasattr(np, name):
@@ -54,8 +69,10 @@ def to_numpy(x: Array, what: str = "x") -> NDArray[Any]:
 
 def restore(x: NDArray[Any], device: Device) -> Array:
     if device is None:
-        return x
+        return on_host(x)
     torch = sys.modules["torch"]
+    if isinstance(x, Resident):
+        return x.tensor.view(getattr(torch, x.dtype.name)).to(device)
     if x.dtype.type.__module__ == "numpy":
         return torch.from_numpy(x).to(device)
     return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name)).to(device)

@@ -14,14 +14,14 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.tables import Codebook
 from bittrue.kernels import elementwise
-from bittrue.quant.arrays import Array, as_codes, device_of, dtype_of, format_of, has_dtype, restore, to_numpy
+from bittrue.quant.arrays import Array, as_codes, device_of, dtype_of, format_of, has_dtype, restore, to_array
 
 
 def cast(
     x: Array, fmt: Format | str, *, rounding: str = "nearest_even", saturate: bool = True, seed: int | None = None
 ) -> Array:
     """The values of `fmt` nearest to `x`: float64 if `x` is or the format needs it, and otherwise float32."""
-    array, fmt = to_numpy(x), el.get_format(fmt)
+    array, fmt = to_array(x), el.get_format(fmt)
     values = values_of(codes_of(array, fmt, rounding, "saturate" if saturate else "ieee", seed), fmt)
     return restore(values.astype(np.float64) if array.dtype == np.float64 else values, device_of(x))
 
@@ -30,7 +30,7 @@ def encode(
     x: Array, fmt: Format | str, *, rounding: str = "nearest_even", saturate: bool = True, seed: int | None = None
 ) -> Array:
     """The codes of `cast(x, fmt)`, one to an element, in the narrowest unsigned type."""
-    codes = codes_of(to_numpy(x), el.get_format(fmt), rounding, "saturate" if saturate else "ieee", seed)
+    codes = codes_of(to_array(x), el.get_format(fmt), rounding, "saturate" if saturate else "ieee", seed)
     return restore(codes, device_of(x))
 
 
@@ -43,7 +43,7 @@ def decode(codes: Array, fmt: Format | str) -> Array:
 def checked_codes(given: Array, fmt: Format, what: str) -> NDArray[Any]:
     """Codes from a user, in their storage type. An array of the format's own dtype gives its bits."""
     _check_fitted(fmt)
-    codes = to_numpy(given, what)
+    codes = to_array(given, what)
     own = format_of(codes)
     if own == fmt or (own, fmt) == (el.E4M3, el.UE4M3):
         return own_codes(codes)

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError, check_count
 from bittrue.formats.elements import E2M1
-from bittrue.quant.arrays import Array, device_of, is_tensor, restore, to_numpy
+from bittrue.kernels import elementwise
+from bittrue.quant.arrays import Array, device_of, is_tensor, restore, to_array, to_numpy
+from bittrue.quant.blocks import as_rows
 from bittrue.quant.casts import checked_codes
 
 
@@ -26,13 +28,13 @@ def unswizzle_scales(scales: Array, rows: int, blocks: int) -> Array:
     """The [rows, blocks] matrix that `swizzle_scales` was given."""
     check_count("rows", rows, 0)
     check_count("blocks", blocks, 0)
-    flat, down, across = to_numpy(scales, "scales"), -(-rows // 128), -(-blocks // 4)
+    flat, down, across = to_array(scales, "scales"), -(-rows // 128), -(-blocks // 4)
     if flat.size != 512 * down * across:
         raise BittrueError(
             f"Swizzled scales for {rows} rows of {blocks} blocks number {512 * down * across}, not {flat.size}; "
             "make them with bt.testing.swizzle_scales."
         )
-    padded = flat.reshape(down, across, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
+    padded = flat.reshape(down, across, 32, 4, 4).transpose((0, 3, 2, 1, 4)).reshape(128 * down, 4 * across)
     return restore(padded[:rows, :blocks], device_of(scales))
 
 
@@ -48,7 +50,8 @@ def unpack_fp4(packed: Array) -> Array:
     pairs = fp4_pairs(packed)
     if pairs is None or not pairs.ndim:
         raise BittrueError("Packed FP4 is an array of uint8 or torch.float4_e2m1fn_x2; view it as one of those.")
-    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    k = 2 * pairs.shape[-1]
+    codes = elementwise.repack(as_rows(pairs), k, 4, 8).reshape(*pairs.shape[:-1], k)
     return restore(codes, device_of(packed))
 
 
@@ -58,5 +61,5 @@ def fp4_pairs(x: Array) -> NDArray[Any] | None:
         import torch
 
         x = x.view(torch.uint8)
-    array = to_numpy(x)
+    array = to_array(x)
     return array if array.dtype == np.uint8 else None

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from bittrue.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme, get_scheme
-from bittrue.formats.tables import Codebook
+from bittrue.formats.tables import Codebook, TableFormat
 from bittrue.quant import clipping, scales
-from bittrue.quant.arrays import Array, device_of, is_tensor, to_numpy
+from bittrue.quant.arrays import Array, device_of, is_tensor, to_array, to_numpy
 from bittrue.quant.blocks import Blocks, as_rows
 from bittrue.quant.casts import floats, rounding_and_seed
 from bittrue.quant.quantized import Quantized, checked_axis
@@ -38,12 +38,13 @@ def quantize(
     """
     scheme = get_scheme(scheme).varied(block=block, scale_rule=scale_rule, clip=clip)
     rounding, seed = rounding_and_seed(rounding, seed)
-    array, amax = floats(to_numpy(x)), _checked_amax(amax, scheme)
+    searches = scheme.clip != "max" or isinstance(scheme.element, TableFormat)  # which only the host does
+    array, amax = floats(to_numpy(x) if searches else to_array(x)), _checked_amax(amax, scheme)
     axis = checked_axis(axis, array.shape)
     moved = np.moveaxis(array, axis, -1)
     with np.errstate(all="ignore"):
         # Only scaling by a power of two is exact, and so gains from float64.
-        rows = np.ascontiguousarray(as_rows(moved), None if scheme.power_of_two else np.float32)
+        rows = as_rows(moved).astype(moved.dtype if scheme.power_of_two else np.float32, order="C", copy=False)
         blocks, scaling = Blocks(rows, moved.shape, scheme), None
         if isinstance(scheme.element, Codebook) and scheme.element.fit:
             scaling = _scaling(blocks, "max", amax)

@@ -12,7 +12,8 @@ from bittrue.formats.schemes import Encoding, Scheme, get_scheme
 from bittrue.formats.tables import NF4, Codebook
 from bittrue.kernels import elementwise
 from bittrue.kernels.elementwise import storage_bits
-from bittrue.quant.arrays import Array, Device, device_of, restore, to_numpy
+from bittrue.kernels.resident import Resident, on_host
+from bittrue.quant.arrays import Array, Device, device_of, restore, to_array, to_numpy
 from bittrue.quant.blocks import as_rows, decoded
 from bittrue.quant.casts import checked_codes, floats
 from bittrue.quant.scales import scale_values, stores_codes
@@ -63,7 +64,7 @@ class Quantized(AlongAxis):
         axis = checked_axis(axis, given.shape)
         moved = np.moveaxis(given, axis, -1)
         shape = np.moveaxis(np.broadcast_to(0, scheme.scales_shape(moved.shape)), -1, axis).shape
-        stored, tensor_scale = to_numpy(scales, "scales"), None
+        stored, tensor_scale = to_array(scales, "scales"), None
         if stored.shape != shape and not (stored.size == math.prod(shape) == max(shape) and stored.ndim < len(shape)):
             raise BittrueError(
                 f"{scheme} codes of shape {given.shape}, blocked along axis {axis}, need scales of shape {shape}, "
@@ -127,6 +128,13 @@ class Quantized(AlongAxis):
         """Each block's whole multiplier."""
         values = scale_values(self.stored_scales, self.scheme)
         return values if self.tensor_scale is None else values * self.tensor_scale
+
+    def on_host(self) -> "Quantized":
+        """The same tensor, with none of its parts on a GPU."""
+        stored = self.stored_scales
+        scales = stored.on_host() if isinstance(stored, Quantized) else on_host(stored)
+        moved = isinstance(self.packed, Resident) or scales is not stored
+        return replace(self, packed=on_host(self.packed), stored_scales=scales) if moved else self
 
     def as_row(self) -> "Quantized":
         """A vector as a matrix of one row."""

@@ -15,6 +15,7 @@ from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, IntFormat
 from bittrue.formats.schemes import TE_RULES, Scheme, element_of
 from bittrue.formats.tables import Codebook
+from bittrue.kernels.resident import beside
 from bittrue.quant.casts import codes_of, values_of
 
 Floats = NDArray[Any]
@@ -87,10 +88,10 @@ def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
     threshold = {"floor": 2, "ceil": 1 + ulp, "even": 2 - 2.0 ** -(precision + 1), "rceil": largest + ulp}
     # Adding 2 - threshold to the fraction bits carries into the exponent exactly when f reaches the threshold.
     carry = int((2 - threshold[str(scheme.scale_rule)]) * 2**info.nmant)
-    e = (amax.view(f"u{amax.itemsize}") + carry >> info.nmant).view(f"i{amax.itemsize}")
+    e = amax.view(f"i{amax.itemsize}") + carry >> info.nmant
     e -= info.maxexp - 1 + element.emax
     e.clip(max(scale.emin, -127), scale.emax, out=e)
-    powers = np.ldexp(_ONE, np.arange(-127, 128))
+    powers = beside(np.ldexp(_ONE, np.arange(-127, 128)), e)
     stored = e - (scale.emin - scale.zero)
     return Scaling(stored.astype(np.uint8), powers.take(127 - e))
 
@@ -98,7 +99,8 @@ def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
 def _exact(levels: Floats, scheme: Scheme) -> Floats:
     element = scheme.element
     full = scheme.scale_rule == "full" and isinstance(element, IntFormat)
-    return np.asarray(levels / np.float32(element.max + element.smallest / 2 if full else element.max))
+    exact: Floats = levels / np.float32(element.max + element.smallest / 2 if full else element.max)
+    return exact
 
 
 def _applied(stored: Any, scales: Floats, scheme: Scheme) -> Scaling:

@@ -1,0 +1,1 @@
+"""The kernels for CUDA GPUs. Importing any module here needs Triton."""
