@@ -3,12 +3,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from bittrue import cli
 from bittrue.kernels.target import targets
 from bittrue.models.text import EVALUATION
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this once, when anything first imports it
 SIZES = {
     "vocab_size": 400,
     "hidden_size": 64,
@@ -43,7 +46,6 @@ def _fresh_kernel_cache(tmp_path_factory):
 def folder(tmp_path_factory):
     """A tiny Llama and its tokenizer."""
     import tokenizers
-    import torch
     import transformers as hf
 
     path = tmp_path_factory.mktemp("model")

@@ -94,12 +94,10 @@ def test_formats_of_your_own(inputs):
     check_against_reference(bt.Datapath(inputs))
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_datapaths(seed):
-    rng = np.random.default_rng(seed)
+def random_datapath(rng):
     formats = ["fp16", "bf16", "tf32", "fp32", "e4m3", "e5m2", "e4m3fnuz", "e3m4", "e2m1"]
     accumulate = el.get_format(str(rng.choice(["fp32", "fp32", "fp32", "fp16", "bf16"])))
-    dp = bt.Datapath(
+    return bt.Datapath(
         tuple(str(name) for name in rng.choice(formats, 2)),
         accumulate,
         terms=int(rng.choice([1, 2, 3, 4, 6, 7, 8, 16, 20, 32, 64])),
@@ -111,6 +109,12 @@ def test_random_datapaths(seed):
         c_last=bool(rng.random() < 0.15),
         sparsity=str(rng.choice(["2:4", "4:8", "1:2"])) if rng.random() < 0.25 else None,
     )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_datapaths(seed):
+    rng = np.random.default_rng(seed)
+    dp = random_datapath(rng)
     check_against_reference(dp, promote_every=2 * dp.k if rng.random() < 0.2 else None)
 
 

@@ -46,7 +46,7 @@ def matmul(
     order = Order(promote_every, split_k, backend=backend)
     if input_rounding is not None:
         input_rounding = names.choose("input_rounding", input_rounding, el.ROUNDINGS[:-1])
-    resident = order.resident and not is_ideal(gpu)
+    resident = order.stays_on_device(is_ideal(gpu))
     left, right = operands.side_of(a, "a", resident), operands.side_of(b, "b", resident)
     shape = result_shape(a, b, left, right)
     addend = None if c is None else _addend((to_array if resident else to_numpy)(c, "c"), shape, left, right)
@@ -60,8 +60,6 @@ def matmul(
         wide = accumulate is None or el.get_format(accumulate) == el.FP32
         if instruction or promote_every or split_k > 1 or not wide:
             raise BittrueError("gpu='ideal' is the host's float32 matmul, with no instruction or order; name a GPU.")
-        if order.backend == "triton":
-            raise BittrueError("gpu='ideal' is the host's float32 matmul, which needs no backend; name a GPU.")
         held = operands.sparse_inputs(pair, left, right)[1] if pair and sparsity else pair
         return restore(ideal(left, right, addend, held, input_rounding).reshape(shape), device)
     if chip is None:

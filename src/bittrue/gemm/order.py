@@ -41,10 +41,11 @@ class Order:
         object.__setattr__(self, "combine", names.choose("combine", self.combine, ("serial", "pairwise")))
         object.__setattr__(self, "backend", names.choose("backend", self.backend, _BACKENDS))
 
-    @property
-    def resident(self) -> bool:
+    def stays_on_device(self, ideal: bool) -> bool:
         """Whether operands that are on a GPU are worked on there."""
-        return self.backend in ("auto", "triton")
+        if ideal and self.backend == "triton":
+            raise BittrueError("gpu='ideal' is the host's float32 matmul, which needs no backend; name a GPU.")
+        return not ideal and self.backend in ("auto", "triton")
 
 
 def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:

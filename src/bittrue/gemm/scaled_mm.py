@@ -63,12 +63,12 @@ def scaled_operand(
             f"shape {array.shape}; cast it, or use bt.matmul."
         )
     array = array.T if what == "b" else array
-    codes = own_codes(array) if pairs is None else layouts.unpack_fp4(array)
+    codes = own_codes(array) if pairs is None else layouts.fp4_codes(array)
     (rows, k), scale_format = codes.shape, format_of(scales)
     if scale_format in (el.E8M0, el.E4M3):
         scheme = SCHEMES["nvfp4" if scale_format == el.E4M3 else "mxfp4"].varied(element=fmt)
         blocks = scheme.scales_shape(codes.shape)[1]
-        plain = layouts.unswizzle_scales(scales, rows, blocks) if swizzled else scales
+        plain = layouts.unswizzle_scales(scale, rows, blocks) if swizzled else scales
         return Quantized.from_codes(scheme, codes, plain, global_scale)
     if fmt == el.E2M1:
         raise BittrueError(f"FP4 needs block scales; view scale_{what} as float8_e8m0fnu or float8_e4m3fn.")
@@ -95,7 +95,7 @@ def scaled_product(
 ) -> tuple[NDArray[Any], Datapath | None]:
     shape, pair = result_shape(a, b.T, a, b), (a.scheme, b.scheme)
     _check_types(element_of(a.scheme), element_of(b.scheme), out)
-    if gpu is None or not order.resident:
+    if not order.stays_on_device(gpu is None):
         a, b = a.on_host(), b.on_host()
     if gpu is None:
         y, dp = ideal(a, b, None, None, None), None

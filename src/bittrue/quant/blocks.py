@@ -32,7 +32,7 @@ class Blocks:
         """The largest finite amax."""
         with np.errstate(invalid="ignore"):
             top = float(self.amax.max(initial=0))
-        return top if math.isfinite(top) else float(self.amax.max(initial=0, where=np.isfinite(self.amax)))
+        return top if math.isfinite(top) else float(np.where(np.isfinite(self.amax), self.amax, 0).max())
 
     def total(self, each: NDArray[Any]) -> NDArray[np.float64]:
         """The sum over each block of a matrix shaped as `rows`."""

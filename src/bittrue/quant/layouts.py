@@ -50,9 +50,12 @@ def unpack_fp4(packed: Array) -> Array:
     pairs = fp4_pairs(packed)
     if pairs is None or not pairs.ndim:
         raise BittrueError("Packed FP4 is an array of uint8 or torch.float4_e2m1fn_x2; view it as one of those.")
+    return restore(fp4_codes(pairs), device_of(packed))
+
+
+def fp4_codes(pairs: NDArray[Any]) -> NDArray[Any]:
     k = 2 * pairs.shape[-1]
-    codes = elementwise.repack(as_rows(pairs), k, 4, 8).reshape(*pairs.shape[:-1], k)
-    return restore(codes, device_of(packed))
+    return elementwise.repack(as_rows(pairs), k, 4, 8).reshape(*pairs.shape[:-1], k)
 
 
 def fp4_pairs(x: Array) -> NDArray[Any] | None:

@@ -42,7 +42,7 @@ def _multiply(product: Product) -> Tensor:
     if INTERPRETED:  # which pays for each program, and little for each element
         least = 16 if dp.kind in ("grouped", "integer") else 1
         height, width = (min(64, triton.next_power_of_2(max(size, least))) for size in (m, n))
-        together = min(triton.next_power_of_2(count), max(1, 8192 // max(height * width, 2 * height * plan.run)))
+        together = min(triton.next_power_of_2(count), (1 << 17) // (height * width))
     down, across = triton.cdiv(m, height), triton.cdiv(n, width)
     if count * (down * height + across * width) * depth * panels.BYTES_PER_SLOT > SLAB and count * down * across > 1:
         axis = 0 if count > 1 else 1 if down > across else 2

@@ -34,13 +34,15 @@ def pack(operand: Operand, dp: Datapath, depth: int, width: int) -> tuple[Tensor
     values = codes.new_empty((panels, depth, width), dtype=dtype)
     exponents = codes.new_empty((panels, depth // steps.slots * steps.words, width), dtype=torch.int32)
     side = side_of(operand.fmt, dp.widen, operand.fmt.bits if operand.packed else 8 * codes.element_size())
-    height, length = (4096, 128) if INTERPRETED else (32, 32)
+    height = length = 32
+    if INTERPRETED:
+        height, length = min(4096, triton.next_power_of_2(panels * width)), min(128, triton.next_power_of_2(depth))
     launch(
         _pack,
         triton.cdiv(panels * width, height) * triton.cdiv(depth, length),
         *(codes, None if scales is None else scales.contiguous(), None if positions is None else positions.contiguous()),
         *(values, exponents, *codes.stride(), matrices, rows, operand.k, depth),
-        *(steps, side, width, min(height, triton.next_power_of_2(panels * width)) if INTERPRETED else height, length),
+        *(steps, side, width, height, length),
     )
     return values, exponents
 
