@@ -276,10 +276,12 @@ def test_a_product_that_escapes_is_reported(mode):
     assert all(place.startswith("1: ") for place in run.escaped)
 
 
-def test_backward_is_refused_and_the_model_is_restored():
+def test_backward_after_the_block_is_refused_and_the_model_is_restored():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
-    with pytest.raises(bt.BittrueError, match="forward pass only"), bt.emulate(model, gpu="h100"):
-        model(torch.randn(3, 4)).sum().backward()
+    with bt.emulate(model, gpu="h100"):
+        loss = model(torch.randn(3, 4)).sum()
+    with pytest.raises(bt.BittrueError, match="block has ended"):
+        loss.backward()
     model(torch.randn(3, 4)).sum().backward()
     assert model[0].weight.grad is not None
 

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from bittrue.hardware.datapath import Datapath as Datapath
     from bittrue.hardware.devices import datapath as datapath
     from bittrue.models.loading import load as load
+    from bittrue.nn.attention import attention as attention
+    from bittrue.nn.codebooks import attach_codebooks as attach_codebooks
     from bittrue.nn.emulate import emulate as emulate
+    from bittrue.nn.health import Widen as Widen
     from bittrue.quant.casts import cast as cast
     from bittrue.quant.casts import decode as decode
     from bittrue.quant.casts import encode as encode
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from bittrue.quant.quantized import Quantized as Quantized
     from bittrue.quant.sparse import Sparse as Sparse
     from bittrue.quant.sparse import sparsify as sparsify
+    from bittrue.report.health import write_health as write_health
 
 # Loaded on first use, so that importing bittrue imports neither NumPy, LLVM nor torch.
 _MODULES = ("cost", "testing", "wmma")
@@ -42,11 +46,15 @@ _HOMES = {
     "hardware.datapath": ("Datapath",),
     "hardware.devices": ("datapath",),
     "models.loading": ("load",),
+    "nn.attention": ("attention",),
+    "nn.codebooks": ("attach_codebooks",),
     "nn.emulate": ("emulate",),
+    "nn.health": ("Widen",),
     "quant.casts": ("cast", "decode", "encode"),
     "quant.quantize": ("quantize",),
     "quant.quantized": ("Quantized",),
     "quant.sparse": ("Sparse", "sparsify"),
+    "report.health": ("write_health",),
 }
 
 

@@ -103,7 +103,9 @@ def check_writable(path: Path, force: bool) -> None:
     if path.is_dir():
         raise BittrueError(f"{path} is a folder; give the name of a file.")
     if os.path.lexists(path) and not force:
-        raise BittrueError(f"{path} exists already; choose another name, or pass --force to replace it.")
+        raise BittrueError(
+            f"{path} exists already; choose another name, or pass --force (in Python, force=True) to replace it."
+        )
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
         raise BittrueError(f"Cannot write in {path.parent}; give a path in a folder that exists and is writable.")
 

@@ -35,4 +35,5 @@ class Cache(threading.local):
             return x
         if module not in amax:
             raise BittrueError(f"The cache of {module} has no scales; calibrate on inputs that reach it.")
-        return torch.as_tensor(quantize(x, self.scheme, amax=amax[module][turn]).dequantize(), dtype=x.dtype)
+        rounded = torch.as_tensor(quantize(x, self.scheme, amax=amax[module][turn]).dequantize(), dtype=x.dtype)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded  # The gradient passes straight through.

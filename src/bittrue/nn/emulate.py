@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats.elements import Format
@@ -17,9 +18,12 @@ from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration.calibrate import calibrate as calibrate
 from bittrue.nn.fixed import ATTRIBUTE, Fixed, standing_in
+from bittrue.nn.health import Widen
 from bittrue.nn.intercept import Interceptor
+from bittrue.nn.optimizers import after_each_step
 from bittrue.nn.products import Products
 from bittrue.nn.run import Run
+from bittrue.nn.training import Training
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.recipes.recipe import Recipe
 
@@ -35,12 +39,13 @@ class Emulation:
         dtype: Format | None,
         fallback: bool = False,
         fixed: Fixed | None = None,
+        training: Training | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise BittrueError(f"emulate takes a torch.nn.Module, not {type(model).__name__}; wrap it in one.")
         if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
             raise BittrueError("Some of the model's weights are lazy or on the meta device; load it, and run it once.")
-        self.run, self.recipe, self.gpu = Run(), recipe, get_device(gpu)
+        self.run, self.recipe, self.gpu = Run(training=training or Training(recipe.name)), recipe, get_device(gpu)
         self.products = Products(Anatomy(model), recipe, self.gpu, dtype or recipe.dtype, fallback, self.run)
         self.products.fixed = fixed or Fixed(recipe)
 
@@ -52,9 +57,15 @@ class Emulation:
                 f"{self.recipe.name} needs data for {' and '.join(options)}; give calibration=[batch, ...]."
             )
         try:
-            with Interceptor(self.products).attached(), standing_in(model, fixed.parameters):
+            with (
+                Interceptor(self.products).attached(),
+                standing_in(model, fixed.parameters),
+                after_each_step(self.products.stepped),
+            ):
+                self.run.open = True
                 yield self.run
         finally:
+            self.run.open = False
             self.run.unused_rules = [str(rule) for rule in self.recipe.rules if rule not in self.products.used_rules]
 
     def unused_rules(self) -> list[str]:
@@ -94,13 +105,20 @@ def emulate(
     dtype: Format | str | None = None,
     calibration: Iterable[Any] | None = None,
     fallback: bool = False,
+    seed: int = 0,
+    health: int = 0,
+    widen: Widen | None = None,
 ) -> Iterator[Run]:
     """Run `model`'s matrix products in `recipe`'s formats and `gpu`'s arithmetic, until the block ends.
 
     What the recipe leaves wide runs in `dtype`. `calibration` is a few batches of inputs, which fix the per-tensor
     scales of activations and serve options such as +gptq. With `fallback`, a format that the GPU lacks is applied to
     the weights only. A model from a quantised checkpoint brings its own recipe; for any other the default is "bf16".
+
+    Backward passes within the block are emulated too. `seed` drives their stochastic rounding, every `health`-th one
+    fills `run.health`, and `widen` moves a layer to a wider format when that looks bad.
     """
+    model = model.module if isinstance(model, DistributedDataParallel) else model
     fixed: Fixed | None = getattr(model, ATTRIBUTE, None)
     if fixed and (recipe is not None or calibration is not None):
         raise BittrueError(
@@ -108,7 +126,8 @@ def emulate(
             "calibration out, or load the model that it was made from."
         )
     chosen = fixed.recipe if fixed else get_recipe("bf16" if recipe is None else recipe)
-    emulation = Emulation(model, chosen, gpu, None if dtype is None else wide_format(dtype), fallback, fixed)
+    wide, training = None if dtype is None else wide_format(dtype), Training(chosen.name, seed, health, widen)
+    emulation = Emulation(model, chosen, gpu, wide, fallback, fixed, training)
     if calibration is not None:
         # Weights that are rounded to nearest need no data, and are left to follow any change to the model.
         tuned = any(rule.methods for rule in chosen.rules)

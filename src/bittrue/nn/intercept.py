@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bittrue.errors import BittrueError
-from bittrue.nn.lowering import LOWERINGS, grouped_mm
+from bittrue.nn.lowering import LOWERINGS, attention, grouped_mm
 from bittrue.nn.products import Call, Products
+from bittrue.nn.recomputing import binding_checkpoints
 from bittrue.nn.scaled import SCALED
 
 _COPIES = {
@@ -64,7 +65,11 @@ class Interceptor:
                 else:  # a scripted container
                     continue
                 own["forward"] = _Forward(self, name, module.forward)
+            undo.enter_context(binding_checkpoints(self._bound))
             yield
+
+    def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _Forward(self, self.thread.modules[-1], function) if self.thread.modules else function
 
     def inside(self, name: str, forward: Callable[[], Any]) -> Any:
         """Run one module's forward. The outermost turns the modes on, for its own thread."""
@@ -81,6 +86,7 @@ class Interceptor:
             modules.pop()
 
     def _begin(self) -> None:
+        self.products.run.training.forward_begins()
         if self.anatomy.index():
             self.products.forget_weights()
         narrow = (p.element_size() == 2 and p.is_floating_point() for p in self.anatomy.model.parameters())
@@ -103,12 +109,9 @@ class Interceptor:
         dtype, device = floats[0].dtype, floats[0].device.type
         if torch.is_autocast_enabled(device) and dtype != torch.float64:  # autocast acts only after a mode has looked
             dtype = torch.get_autocast_dtype(device)
-        gemm = partial(self.products.gemm, Call(self.thread.modules[-1], dtype, self.thread.mixed))
-        with torch.no_grad():
-            y = lowering(gemm, *args, **options)
-            y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
-        if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
-            y = _ForwardOnly.apply([y], *floats)  # type: ignore[no-untyped-call]
+        engine = self.products.attention if lowering is attention else self.products.gemm
+        y = lowering(partial(engine, Call(self.thread.modules[-1], dtype, self.thread.mixed)), *args, **options)
+        y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
         if func.__name__.endswith("_") and not func.__name__.endswith("__"):
             return args[0].copy_(y)  # type: ignore[no-any-return]
         return y
@@ -179,13 +182,3 @@ class _Audit(TorchDispatchMode):
 def _is_product(func: Any) -> bool:
     name = re.sub(r"\dd", "", func.overloadpacket.__name__)
     return bool(_PRODUCT.search(name)) and not re.search("upsample|reorder|flatten", name)
-
-
-class _ForwardOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: list[Tensor], *operands: Tensor) -> Tensor:
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise BittrueError("emulate runs the forward pass only; compute gradients outside the block.")

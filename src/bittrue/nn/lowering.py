@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.errors import BittrueError
+from bittrue.nn.flash import Pattern
 
 
 class Gemm(Protocol):
@@ -24,7 +25,9 @@ class Gemm(Protocol):
 
 
 def _plus(y: Tensor, addend: Tensor | None) -> Tensor:
-    return y if addend is None else y.add_(addend)
+    if addend is None:
+        return y
+    return y + addend if y.requires_grad else y.add_(addend)
 
 
 def linear(gemm: Gemm, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,8 +47,8 @@ def mm(gemm: Gemm, input: Tensor, mat2: Tensor) -> Tensor:
 
 def addmm(gemm: Gemm, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     y = matmul(gemm, mat1, mat2)
-    y = y if alpha == 1 else y.mul_(alpha)
-    return y.add_(input, alpha=beta) if beta else y  # With beta = 0, torch ignores even a NaN in the input.
+    y = y if alpha == 1 else y * alpha
+    return y.add(input, alpha=beta) if beta else y  # With beta = 0, torch ignores even a NaN in the input.
 
 
 def baddbmm(gemm: Gemm, input: Tensor, batch1: Tensor, batch2: Tensor, **factors: float) -> Tensor:
@@ -198,7 +201,7 @@ def _implicit_gemm(
 
 
 def attention(
-    gemm: Gemm,
+    attend: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -208,18 +211,11 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Both products on the tensor core, with the host's float32 softmax between them."""
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = gemm(query, key).mul_(query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
-    if attn_mask is not None:
-        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = scores.softmax(-1)
-    if attn_mask is not None:  # A row that may attend to nothing gives zeros, as in torch.
-        weights.masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
-    return gemm(F.dropout(weights, dropout_p) if dropout_p else weights, value.mT)
+    """This one takes the fused kernel in place of the GEMM."""
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    seed = int(torch.randint(1 << 62, ())) if dropout_p else 0
+    pattern = Pattern(scale, is_causal, dropout=dropout_p, seed=seed)
+    return attend(query, key, value, None if attn_mask is None else torch.atleast_2d(attn_mask), pattern, enable_gqa)
 
 
 def _reflected(gemm: Gemm, other: Tensor, input: Tensor) -> Tensor:

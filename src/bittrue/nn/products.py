@@ -1,30 +1,33 @@
 """One product of a model: find its rule, quantise its operands (weights only once), and multiply."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import Scheme
-from bittrue.gemm import operands
-from bittrue.gemm.ideal import ideal
-from bittrue.gemm.matmul import multiply, result_shape
-from bittrue.gemm.operands import Prepared, Side
+from bittrue.formats.schemes import element_of
+from bittrue.gemm.matmul import result_shape
 from bittrue.hardware import lookup
 from bittrue.hardware.gpus import Gpu
+from bittrue.nn import flash
 from bittrue.nn.anatomy import Anatomy, Weight
 from bittrue.nn.cache import Cache
+from bittrue.nn.executing import Amaxes, execute
 from bittrue.nn.fixed import Fixed, Site
-from bittrue.nn.routes import Route, route, usual_dtype
-from bittrue.nn.run import Run, StoredWeight
-from bittrue.nn.storing import bits_of, store, with_zeros
+from bittrue.nn.gradients import Product, Setting
+from bittrue.nn.health import wider_recipe
+from bittrue.nn.optimizers import Masks
+from bittrue.nn.routes import Routes, routes, usual_dtype
+from bittrue.nn.run import Run
+from bittrue.nn.storing import store
+from bittrue.nn.weights import Matrix, Weights, fused_weights, shared_amax
 from bittrue.quant.arrays import to_numpy
-from bittrue.quant.sparse import Sparse
 from bittrue.recipes.recipe import Recipe, Rule
 
 _OWN = {torch.bfloat16: el.BF16, torch.float16: el.FP16}
@@ -68,17 +71,24 @@ class Products:
         self.fixed = Fixed(recipe)
         self.cache = Cache(anatomy, recipe.kv_cache)
         self.watch: Callable[[Use], None] | None = None
-        self._routes: dict[tuple[Rule, Format], Route] = {}
+        self._routes: dict[tuple[Rule, Format], Routes] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
-        self._weights: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
+        self._weights, self._masks = Weights(run), Masks()
+        run.training.on_change = self.forget_weights
         wide = dtype or usual_dtype(gpu)
         for rule in (Rule(), *recipe.rules):  # so that a refusal comes before any work
             self._route(rule, wide)
+            if policy := run.training.policy:
+                self._route(_widened(rule, policy.to), wide)
         # A rule that gives every layer the wide format holds even in a model with no linear layer.
         self.used_rules = {r for r in recipe.rules if (r.match, r.ops, r.weights) == ("*", None, wide)}
 
     def forget_weights(self) -> None:
-        self._weights.clear()
+        self._weights.forget()
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._masks.apply(optimizer)
+        self.forget_weights()
 
     def gemm(self, call: Call, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = ()) -> Tensor:
         sources = sources or (x, w)
@@ -100,24 +110,87 @@ class Products:
             self.watch(Use(site, op, x, w, weight))
         if rule is None and (wide == el.FP32 or call.dtype == torch.float64):
             self.run.native += 1
-            self._note_weight(weight, op, 8 * call.dtype.itemsize)
+            if weight:
+                self._weights.note(weight, op, 8 * call.dtype.itemsize)
             kind = torch.promote_types(call.dtype, torch.float32)
             with torch.autocast(x.device.type, enabled=False):
                 return torch.matmul(x.to(kind), w.to(kind).mT)
 
-        way = self._route(rule or Rule(), wide)
-        self.run.count(way.datapath, way.note)
+        result_shape(x, w.mT, x, w)  # type: ignore[arg-type]
+        layer = self._layer(call.module, op, weight, sources[1])
+        ways = self._counted(layer, rule, wide)
+        fused = fused_weights(self.anatomy, self.recipe, call.module, op) if weight else []
+        matrix = weight and Matrix(call.module, op, weight, w, sources[1], fused)
+        given = matrix.fixed_by(self.fixed) if matrix else None
+        amax = self._amaxes(layer, ways, self.fixed.input_amax.get(site))
+
+        def compute() -> Tensor:
+            way = ways.forward
+            a = store(to_numpy(x.to(call.dtype) if call.dtype in _OWN else x), way, 0, amax[0])
+            b = self._weights.get(matrix, way, given, amax[1]) if matrix else store(to_numpy(w), way, 1, amax[1])
+            return execute(a, b, way, x.device)
+
+        if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)):
+            return compute()
+        if matrix and w.requires_grad and ways.forward.sparsity and given is None:
+            self._masks.note(matrix, ways.forward.sparsity)
+        used = amax[0], shared_amax(fused) if amax[1] is None else amax[1]
+        setting = Setting(layer, ways, self.run, call.dtype, used, rule is not None, tuple(fused), given)
+        y: Tensor = Product.apply(x, w, setting, compute)  # type: ignore[no-untyped-call]
+        return y
+
+    def attention(
+        self, call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: flash.Pattern, shared: bool
+    ) -> Tensor:
+        """`shared` says that query heads may share key heads."""
+        rule, wide = self._rule(call.module, "matmul"), self._wide(call, outer=False)
+        k, v = (self.cache.read(call.module, x, self.fixed.cache_amax) for x in (k, v))
+        q, k, v = (x.to(call.dtype) for x in (q, k, v))
+        if rule is None and (wide == el.FP32 or call.dtype == torch.float64):
+            self.run.native += 2
+            kind = torch.promote_types(call.dtype, torch.float32)
+            mask = mask.to(kind) if mask is not None and mask.is_floating_point() else mask
+            with torch.autocast(q.device.type, enabled=False):
+                operands = q.to(kind), k.to(kind), v.to(kind), mask, pattern.dropout, pattern.causal
+                return F.scaled_dot_product_attention(*operands, scale=pattern.scale, enable_gqa=shared)
+        settings = []
+        for layer in (f"{call.module}:scores", f"{call.module}:values"):
+            ways = self._counted(layer, rule, wide, fused=True)
+            settings.append(Setting(layer, ways, self.run, call.dtype, narrow=rule is not None))
+        shared = shared and q.shape[-3] != k.shape[-3]
+        out: Tensor = flash.Attention.apply(
+            *flash.grouped(q, k, v, mask) if shared else (q, k, v, mask), pattern, settings
+        )  # type: ignore[no-untyped-call]
+        return out.flatten(-4, -3) if shared else out
+
+    def _layer(self, module: str, op: str, weight: Weight | None, source: Tensor) -> str:
+        """The name that training knows a product by: its module's, or its weight's if that is not the module's one."""
+        if weight is None:
+            return f"{module}:matmul" if op == "matmul" else module
+        if weight.parameter is self.anatomy.modules[module]._parameters.get("weight"):
+            return module
+        expert = op != "conv" and weight.parameter.ndim == 3 and source.ndim == 2 and weight.is_view
+        return f"{weight.name}[{weight.part(source, len(weight.parameter))}]" if expert else weight.name
+
+    def _counted(self, layer: str, rule: Rule | None, wide: Format, fused: bool = False) -> Routes:
         if rule:
             self.used_rules.add(rule)
-        left, right = to_numpy(x.to(call.dtype) if call.dtype in _OWN else x), to_numpy(w)
-        result_shape(left, right.swapaxes(-1, -2), left, right)
-        a = _ready(store(left, way, 0, self.fixed.input_amax.get(site)), way, 0)
-        b = self._weight(call, w, sources[1], weight, op, way) if weight else _ready(store(right, way, 1), way, 1)
-        if way.datapath is None:
-            y = ideal(a, b, None, way.inputs, way.rounding)
-        else:
-            y = multiply(a, b, None, way.datapath, way.order)
-        return torch.from_numpy(y).to(x.device, torch.float32)
+            if change := self.run.training.widened.get(layer):
+                rule = _widened(rule, change.to)
+            if fused and rule.promote_every is None:  # An attention kernel has no library to promote its FP8 sums.
+                rule = replace(rule, promote_every=0)
+        ways = self._route(rule or Rule(), wide)
+        self.run.count(ways.forward.datapath, ways.forward.note)
+        return ways
+
+    def _amaxes(self, layer: str, ways: Routes, static: float | None) -> Amaxes:
+        """Delayed scales start at 1, or from calibration if there is any."""
+        if not ways.rule.delayed:
+            return static, None
+        x, w = (self.run.training.amax(f"{layer} {operand}") for operand in ("activations", "weights"))
+        if static is not None:
+            return x or static, w
+        return x or element_of(ways.forward.stored[0]).max, w or element_of(ways.forward.stored[1]).max
 
     def _wide(self, call: Call, outer: bool) -> Format:
         """The format of what stays wide. An outer product, as in rotary embeddings, needs no tensor core."""
@@ -137,58 +210,13 @@ class Products:
             self._rules[module, op] = rule
         return self._rules[module, op]
 
-    def _route(self, rule: Rule, wide: Format) -> Route:
+    def _route(self, rule: Rule, wide: Format) -> Routes:
         if (rule, wide) not in self._routes:
-            self._routes[rule, wide] = route(rule, self.gpu, wide, self.fallback)
+            self._routes[rule, wide] = routes(rule, self.gpu, wide, self.fallback)
         return self._routes[rule, wide]
 
-    def _weight(self, call: Call, w: Tensor, source: Tensor, weight: Weight, op: str, way: Route) -> Any:
-        """The weight as the GEMM reads it, quantised again only if it or a fused sibling has changed."""
-        fused = fused_weights(self.anatomy, self.recipe, call.module, op)
-        key = call.module, source.data_ptr(), source.shape, source.stride(), w.shape, w.stride(), id(way)
-        version = tuple(0 if tensor.is_inference() else tensor._version for tensor in (weight.parameter, *fused))
-        if weight.is_view and key in self._weights and self._weights[key][0] == version:
-            return _ready(self._weights[key][1], way, 1)
-        if given := self.fixed.weights.get((call.module, weight.name)):
-            stored: Side = given[weight.part(source, len(given))]
-            if stored.shape != w.shape:
-                raise BittrueError(
-                    f"{call.module} multiplies by {tuple(w.shape)} of {weight.name}, but its codes are for "
-                    f"{stored.shape}. Leave that layer wide."
-                )
-            if isinstance(stored, Sparse) and way.datapath and not way.datapath.sparsity:
-                stored = with_zeros(stored)
-        else:
-            stored = store(to_numpy(w), way, 1, shared_amax(fused))
-        self._note_weight(weight, op, bits_of(stored, way.stored[1]) / max(1, w.numel()))
-        # A weight that the GPU expands is kept small, and expanded for each product.
-        kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else _ready(stored, way, 1)
-        if weight.is_view:
-            self._weights[key] = version, kept, source  # `source` keeps its address from being used again
-        return _ready(kept, way, 1)
 
-    def _note_weight(self, weight: Weight | None, op: str, bits: float) -> None:
-        if weight:
-            self.run.weights[weight.name] = StoredWeight(op, weight.parameter.numel(), bits)
-
-
-def fused_weights(anatomy: Anatomy, recipe: Recipe, module: str, op: str) -> list[Tensor]:
-    """The weights that share a per-tensor scale with this layer's, its own among them."""
-
-    def encoding(name: str) -> object:
-        return (recipe.rule_for(name, op) or Rule()).weights
-
-    siblings = anatomy.fused_with(module)
-    if not (siblings and isinstance(scheme := encoding(module), Scheme) and scheme.uses_tensor_amax):
-        return []
-    return [weight for name, weight in siblings.items() if encoding(name) == scheme]
-
-
-def shared_amax(weights: list[Tensor]) -> float | None:
-    return max((weight.abs().max().item() for weight in weights), default=None)
-
-
-def _ready(x: Side | Prepared, way: Route, side: int) -> Any:
-    if way.datapath is None or isinstance(x, Prepared):
-        return x
-    return operands.prepare(x, way.inputs[side], way.datapath, way.rounding, "ab"[side])
+@lru_cache(maxsize=256)
+def _widened(rule: Rule, to: str) -> Rule:
+    """Pruned weights stay pruned."""
+    return replace(wider_recipe(to)[1], sparsity=rule.sparsity)

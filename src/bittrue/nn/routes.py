@@ -1,10 +1,10 @@
 """How a GPU carries out a rule: which operands it takes as they are, and on which datapath."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
-from bittrue.formats.elements import Format
+from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.gemm.operands import beside_sparse
 from bittrue.gemm.order import Order
@@ -53,6 +53,41 @@ def route(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Route:
     if sparsity and inputs == stored:
         stored = inputs = beside_sparse(stored[0]), stored[1]
     return Route(stored, inputs, dp, Order(every or None), rounding, rule.sparsity, "; ".join(notes))
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The three products of a layer."""
+
+    rule: Rule  # as far as the GPU follows it
+    forward: Route
+    grad_input: Route  # dY stands where the activations do, here and below
+    grad_weight: Route
+
+
+def routes(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Routes:
+    forward = route(rule, gpu, wide, fallback)
+    if rule.activations and forward.stored[0] == wide != rule.activations:  # it fell back to the weights only
+        rule = replace(rule, grad_input=None, grad_weight=None, delayed=None)
+    own = forward.inputs[0]
+    if own == forward.inputs[1] and isinstance(own, FloatFormat) and own.bits >= 16:
+        wide = own
+    if forward.stored == (wide, wide):
+        plain = route(replace(rule, sparsity=None, prune=None), gpu, wide, fallback)
+    else:
+        plain = route(Rule(), None if wide == el.FP32 else gpu, wide, fallback)
+    backward = (
+        route(
+            Rule(each.operand, each.gradients, inputs=rule.inputs, promote_every=each.promote_every),
+            gpu,
+            wide,
+            fallback,
+        )
+        if each
+        else plain
+        for each in (rule.grad_input, rule.grad_weight)
+    )
+    return Routes(rule, forward, *backward)
 
 
 def _refusal(gpu: Gpu, pair: Pair, sparsity: str | None, instead: str) -> BittrueError:

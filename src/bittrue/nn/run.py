@@ -1,10 +1,14 @@
 """What happened while a model was emulated."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from bittrue.hardware.datapath import Datapath, weakest
 from bittrue.hardware.gpus import IDEAL
+from bittrue.nn.health import Health, Widened
+from bittrue.nn.training import Training
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,23 @@ class Run:
     notes: list[str] = field(default_factory=list)  # where the GPU could not follow the recipe
     datapaths: list[Datapath] = field(default_factory=list, repr=False)
     weights: dict[str, StoredWeight] = field(default_factory=dict, repr=False)
+    training: Training = field(default_factory=Training, repr=False, compare=False)
+    open: bool = field(default=False, repr=False)  # its block has begun, and not ended
+
+    @property
+    def health(self) -> list[Health]:
+        return self.training.health
+
+    @property
+    def widened(self) -> list[Widened]:
+        return list(self.training.widened.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a training run needs to resume with the same bits, as plain numbers, strings, lists and dicts."""
+        return self.training.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.training.load_state_dict(state)
 
     @property
     def evidence(self) -> str:
@@ -42,4 +63,4 @@ class Run:
         ]
         lines += [f"escaped: {place} ({count})" for place, count in self.escaped.items()]
         lines += [f"unused rule: {rule}" for rule in self.unused_rules]
-        return "\n".join(lines + self.notes)
+        return "\n".join([*lines, *self.notes, *map(str, self.widened)])

@@ -16,8 +16,9 @@ from bittrue.formats.schemes import Scheme
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration.watching import Layer, ideal_route, tracing
 from bittrue.nn.fixed import Site
-from bittrue.nn.products import Use, fused_weights, shared_amax
+from bittrue.nn.products import Use
 from bittrue.nn.storing import rounded
+from bittrue.nn.weights import fused_weights, shared_amax
 from bittrue.recipes.recipe import Recipe
 
 

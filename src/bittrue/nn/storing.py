@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,6 +15,7 @@ from bittrue.gemm import operands
 from bittrue.gemm.operands import Side
 from bittrue.nn.routes import Route
 from bittrue.quant.arrays import to_numpy
+from bittrue.quant.casts import codes_of, values_of
 from bittrue.quant.quantize import quantize
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse, sparsify
@@ -28,18 +30,27 @@ def store(x: Any, way: Route, side: int, amax: float | None = None) -> Side:
     return _narrowed(x, way, side, amax)
 
 
+def dithered(x: Any, way: Route, amax: float | None, seed: int) -> Side:
+    """The left operand, rounded stochastically."""
+    if isinstance(encoding := way.stored[0], Scheme):
+        return _narrowed(x, replace(way, rounding="stochastic"), 0, amax, seed)
+    return values_of(
+        codes_of(x, encoding, "stochastic", "ieee" if encoding.bits >= 16 else "keep_infinity", seed), encoding
+    )
+
+
 def rounded(x: Tensor, way: Route, side: int, amax: float | None = None) -> Tensor:
     """The float32 values of a CPU tensor once it is stored."""
     values = operands.ideal_values(store(to_numpy(x), way, side, amax), way.stored[side], way.rounding)
     return torch.from_numpy(values).float()
 
 
-def _narrowed(x: Any, way: Route, side: int, amax: float | None) -> NDArray[Any] | Quantized:
+def _narrowed(x: Any, way: Route, side: int, amax: float | None, seed: int | None = None) -> NDArray[Any] | Quantized:
     encoding = way.stored[side]
     if not isinstance(encoding, Scheme):
         return x if encoding == way.inputs[side] else operands.ideal_values(x, encoding, way.rounding)
     amax = amax if encoding.uses_tensor_amax and amax is not None and amax < el.FP32.max else None
-    return quantize(x, encoding, amax=amax, rounding=way.rounding or "nearest_even")
+    return quantize(x, encoding, amax=amax, rounding=way.rounding or "nearest_even", seed=seed)
 
 
 def bits_of(stored: Side, encoding: Encoding) -> int:
@@ -60,3 +71,9 @@ def with_zeros(sparse: Sparse) -> NDArray[Any] | Quantized:
         return sparse.expanded(kept.values())
     scales = kept.stored_scales.repeat(2, -1)[..., : scheme.scales_shape(sparse.shape)[-1]]
     return Quantized.from_codes(scheme, sparse.expanded(kept.unpacked()), scales, kept.tensor_scale)
+
+
+def kept_mask(w: Tensor, pattern: str) -> Tensor:
+    """Which elements pruning by magnitude keeps."""
+    sparse = sparsify(to_numpy(w), pattern=pattern, prune=True)
+    return torch.from_numpy(sparse.expanded(np.ones(sparse.kept.shape, bool))).to(w.device)

@@ -7,17 +7,20 @@ from typing import Any
 from bittrue import names
 from bittrue.errors import BittrueError, check_count
 from bittrue.formats import elements as el
-from bittrue.formats.definitions import Definitions
+from bittrue.formats.definitions import Definitions, arguments_of
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import CLIPS, Encoding, Scheme, get_encoding, get_scheme
 from bittrue.formats.sparsity import GROUPS, get_pattern
 from bittrue.recipes.recipe import METHODS, OPS, RECIPES, Recipe, Rule
+from bittrue.recipes.training import ESTIMATORS, Backward, Delayed
 from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
 _WIDE = (el.BF16, el.FP16, el.TF32, el.FP32)
 _CACHES = {fmt.name: fmt for fmt in (el.E4M3, el.E5M2)}
-_OPTIONS = (*GROUPS, *CLIPS[1:], "static", *(method for methods in METHODS.values() for method in methods), "kv8")
+_CHOICES = METHODS | {"estimator": tuple(ESTIMATORS)}  # the fields of a rule that an option fills with its own name
+_OPTIONS = (*GROUPS, *CLIPS[1:], "static", *(choice for choices in _CHOICES.values() for choice in choices), "kv8")
+_BACKWARD_OPERANDS = {"grad_input": "weights", "grad_weight": "activations"}
 
 
 def get_recipe(recipe: Recipe | Path | str) -> Recipe:
@@ -36,7 +39,7 @@ def _named(spelt: object) -> Recipe:
     chosen = [names.choose("recipe option", option, _OPTIONS) for option in options]
     rule = found.rules[0]
     with located("+".join([found.name, *chosen])):
-        for rivals in (GROUPS, *METHODS.values()):
+        for rivals in (GROUPS, *_CHOICES.values()):
             if len(given := [option for option in chosen if option in rivals]) > 1:
                 raise BittrueError(f"+{given[0]} and +{given[1]} do the same job; keep one.")
         for option in sorted(chosen, key=lambda option: option not in GROUPS):
@@ -58,7 +61,7 @@ def _with_option(rule: Rule, option: str) -> Rule:
         # Only Four over Six is cheap enough for a GPU to apply to activations as they come.
         activations = live.varied(clip=option) if live and option.startswith("four") else rule.activations
         return replace(rule, weights=rule.weights.varied(clip=option), activations=activations)
-    changes: dict[str, Any] = {key: option for key, methods in METHODS.items() if option in methods}
+    changes: dict[str, Any] = {key: option for key, choices in _CHOICES.items() if option in choices}
     return replace(rule, **changes)
 
 
@@ -108,10 +111,18 @@ def _rules(entry: object, definitions: Definitions) -> list[Rule]:
     for key, name in (*(("match", name) for name in matches), ("instruction", given.get("instruction", "any"))):
         if not isinstance(name, str) or not name:
             raise BittrueError(f"{key}={name!r} is not allowed; give a name in quotes.")
-    for key in given.keys() & METHODS.keys():
-        given[key] = names.choose(f"{key} method", given[key], METHODS[key])
+    for key in given.keys() & _CHOICES.keys():
+        given[key] = names.choose(f"{key} method", given[key], _CHOICES[key])
     for key in given.keys() & {"weights", "activations"}:
-        given[key] = None if names.find(given[key], {"wide": True}) else definitions.encoding(given[key])
+        given[key] = _operand(given[key], definitions)
+    for key in given.keys() & _BACKWARD_OPERANDS.keys():
+        with located(key):
+            given[key] = _backward(given[key], _BACKWARD_OPERANDS[key], getattr(base.rules[0], key), definitions)
+    if (delayed := given.get("delayed")) is not None:
+        with located("delayed"):
+            given["delayed"] = (
+                None if delayed is False else Delayed(**arguments_of(Delayed, {} if delayed is True else delayed))
+            )
     if "ops" in given:
         ops = given["ops"] if isinstance(given["ops"], list) else [given["ops"]]
         given["ops"] = tuple(names.choose("op", op, OPS) for op in ops)
@@ -123,3 +134,14 @@ def _rules(entry: object, definitions: Definitions) -> list[Rule]:
         given["sparsity"] = get_pattern(given["sparsity"])
     check_count("promote_every", given.get("promote_every", 0), 0)
     return [replace(base.rules[0], match=name, **given) for name in matches]
+
+
+def _operand(entry: object, definitions: Definitions) -> Encoding | None:
+    return None if names.find(entry, {"wide": True}) else definitions.encoding(entry)
+
+
+def _backward(entry: object, operand: str, base: Backward | None, definitions: Definitions) -> Backward:
+    given = known_keys(entry, [operand if field.name == "operand" else field.name for field in fields(Backward)])
+    for key in given.keys() & {"gradients", operand}:
+        given["operand" if key == operand else key] = _operand(given.pop(key), definitions)
+    return replace(base or Backward(), **given)

@@ -1,12 +1,14 @@
 """A recipe is a list of rules, and the first that matches a product decides its formats."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bittrue import names
 from bittrue.errors import BittrueError, check_flags
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Encoding, Scheme
+from bittrue.recipes.training import Backward, Delayed
 
 # "matmul" is a product of two activations, such as either of attention's.
 OPS = ("linear", "head", "router", "conv", "matmul")
@@ -32,6 +34,11 @@ class Rule:
     smooth: str | None = None  # how range moves from the activations' channels into the weights
     prune: str | None = None  # how the weights to drop are chosen; None: by magnitude
     fit: str | None = None  # how the weights are rounded; None: each to its nearest value
+    # A backward product that is None is wide, and reads its operand as the forward product rounded it.
+    grad_input: Backward | None = None
+    grad_weight: Backward | None = None
+    delayed: Delayed | None = None
+    estimator: str = "ste"
 
     def __post_init__(self) -> None:
         check_flags(self, "static")
@@ -43,6 +50,10 @@ class Rule:
             raise BittrueError(f"{self.prune} needs a sparsity pattern; give one, as in fp8+2:4+{self.prune}.")
         if self.methods and {"conv", "matmul"} & set(self.ops or ()):
             raise BittrueError(f"{self.methods[0]} is for linear layers; give conv and matmul a rule of their own.")
+        if self.delayed and not (isinstance(self.activations, Scheme) and self.activations.block == "tensor"):
+            raise BittrueError("delayed is for schemes with one scale for the tensor, such as fp8; leave it out.")
+        if self.delayed and (self.static or "matmul" in (self.ops or ())):
+            raise BittrueError("delayed goes with neither static nor the op matmul; give those a rule without it.")
 
     @property
     def has_tensor_scale(self) -> bool:
@@ -94,6 +105,15 @@ def _weights_only(name: str, encoding: Encoding) -> Recipe:
 _MXFP8 = replace(SCHEMES["mxfp8"], scale_rule="rceil")
 _MXFP6, _MXFP4 = (replace(SCHEMES[name], scale_rule="even") for name in ("mxfp6_e2m3", "mxfp4"))
 
+
+def _training(name: str, x: Scheme, w: Scheme, dy: Scheme, dithered: bool = False, **forward: Any) -> Recipe:
+    grad_input, grad_weight = Backward(dy, w, dithered), Backward(dy, x, dithered, hadamard=dithered)
+    return Recipe(name, (Rule(w, x, grad_input=grad_input, grad_weight=grad_weight, **forward),))
+
+
+_TE_E4M3, _TE_E5M2, _TE_NVFP4 = (replace(SCHEMES[name], scale_rule="te") for name in ("fp8", "fp8_e5m2", "nvfp4"))
+_TE_GROUP, _TE_BLOCK = (replace(SCHEMES[name], scale_rule="te_pow2") for name in ("fp8_group", "fp8_block"))
+
 RECIPES = {
     recipe.name: recipe
     for recipe in (
@@ -117,5 +137,10 @@ RECIPES = {
         _weights_only("w4a16", SCHEMES["int4"]),
         _weights_only("nvfp4a16", SCHEMES["nvfp4"]),
         _weights_only("mxfp4a16", _MXFP4),
+        _training("te_fp8_delayed", _TE_E4M3, _TE_E4M3, _TE_E5M2, promote_every=0, delayed=Delayed()),
+        _training("te_fp8_current", _TE_E4M3, _TE_E4M3, _TE_E5M2, promote_every=0),
+        _training("te_fp8_block", _TE_GROUP, _TE_BLOCK, _TE_GROUP),
+        _training("te_mxfp8", _MXFP8, _MXFP8, _MXFP8),
+        _training("te_nvfp4", _TE_NVFP4, replace(_TE_NVFP4, rows=16, name="nvfp4/16x16"), _TE_NVFP4, dithered=True),
     )
 }

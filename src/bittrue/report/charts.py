@@ -10,6 +10,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 from plotly.colors import qualitative
+from plotly.subplots import make_subplots
 
 from bittrue.report.cost import describe_layout
 from bittrue.report.output import plain
@@ -19,6 +20,10 @@ Charts = Iterator[tuple[str, Any]]
 _COLOURS = qualitative.D3
 _MARKERS = ("circle", "square", "diamond", "triangle-up", "cross", "star")
 _LOG = {"type": "log", "tickformat": "~g", "dtick": "D2"}
+_PANELS = (
+    *(("forward", "activations"), ("grad_input", "gradients"), ("grad_weight", "gradients")),
+    *(("forward", "weights"), ("grad_input", "weights"), ("grad_weight", "activations")),
+)
 
 
 def label(name: object) -> str:
@@ -216,3 +221,34 @@ def energy(result: Row) -> Charts:
             1e-9,
         )
         yield f"Where the GEMM's energy goes in {row['inputs']}, by what stays in the buffer / the local SRAM", figure
+
+
+def health(result: Row) -> Charts:
+    """One panel for each operand, and one line for each of the layers that fare worst."""
+    series = result["series"]
+    worst: dict[str, float] = {}
+    for (layer, *_), readings in series.items():
+        worst[layer] = min(worst.get(layer, math.inf), *(each.sqnr_db for each in readings))
+    layers = sorted(sorted(worst, key=worst.__getitem__)[: len(_COLOURS)])
+    some = f"; the {len(layers)} layers of {len(worst)} with the lowest SQNR" * (len(layers) < len(worst))
+    for field, title, axis in (
+        ("amax", "Largest magnitude", {"type": "log", "exponentformat": "power"}),
+        ("flushed", "Share of the non-zero values flushed to zero", {"tickformat": "~%", "rangemode": "tozero"}),
+        ("saturated", "Share saturated", {"tickformat": "~%", "rangemode": "nonnegative"}),
+        ("sqnr_db", "Signal over quantisation noise, dB", {}),
+    ):
+        titles = [f"{product}: {operand}" for product, operand in _PANELS]
+        figure = make_subplots(2, 3, subplot_titles=titles, vertical_spacing=0.18, x_title="step")
+        for layer, colour in zip(layers, _COLOURS, strict=False):
+            drawn = [(i, series[layer, *panel]) for i, panel in enumerate(_PANELS) if (layer, *panel) in series]
+            for i, readings in drawn:
+                sizes = [size if math.isfinite(size := getattr(each, field)) else None for each in readings]
+                line = {"mode": "lines" if len(sizes) > 1 else "markers", "line": {"color": colour, "width": 1.5}}
+                name = {"name": label(layer), "legendgroup": label(layer), "showlegend": i == drawn[0][0]}
+                figure.add_scatter(
+                    x=[each.step for each in readings], y=sizes, row=i // 3 + 1, col=i % 3 + 1, **line, **name
+                )
+        for step in list(dict.fromkeys(change.step for change in result["widened"]))[: len(_COLOURS)]:
+            figure.add_vline(step, line={"dash": "dot", "width": 1})
+        figure.update_layout(template="plotly_white", height=440, margin={"l": 50, "r": 20, "t": 30, "b": 60})
+        yield title + some, figure.update_yaxes(**axis).update_annotations(font_size=12)

@@ -34,7 +34,7 @@ pre.command { white-space: pre-wrap; overflow-wrap: anywhere } footer { color: #
 """
 
 
-def page(title: str, result: dict[str, Any], show: Callable[[Any], None], chart: str) -> str:
+def page(title: str, result: dict[str, Any], show: Callable[[Any], None], chart: str, command: bool = True) -> str:
     """`show` prints the tables, and `chart` names the function of `charts` that draws the figures."""
     with redirect_stdout(io.StringIO()) as tables:
         show(result)
@@ -52,7 +52,7 @@ def page(title: str, result: dict[str, Any], show: Callable[[Any], None], chart:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{_text(title)}</title>\n<style>{_STYLE}</style>\n<script>{get_plotlyjs()}</script>",
             f"<h1>{_text(title)}</h1>",
-            f'<pre class="command">$ {_text(shlex.join(["bittrue", *sys.argv[1:]]))}</pre>',
+            f'<pre class="command">$ {_text(shlex.join(["bittrue", *sys.argv[1:]]))}</pre>' * command,
             *figures,
             f"<h2>Tables</h2>\n<pre>{_text(tables.getvalue())}</pre>",
             f"<h2>Evidence</h2>\n<ul>{evidence or '<li>No GPU is involved.</li>'}</ul>",

@@ -16,8 +16,9 @@ from bittrue.nn.calibration.blocks import Inputs, first_tensor
 from bittrue.nn.calibration.solving import solve
 from bittrue.nn.calibration.watching import Layer, ideal_route, watching
 from bittrue.nn.fixed import Fixed, Site, standing_in
-from bittrue.nn.products import Use, fused_weights, shared_amax
+from bittrue.nn.products import Use
 from bittrue.nn.storing import rounded, store
+from bittrue.nn.weights import fused_weights, shared_amax
 from bittrue.quant.arrays import to_numpy
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse

@@ -83,7 +83,8 @@ class _Tracer(Interceptor):
         self.watch = watch
 
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if not any(isinstance(x, Tensor) and self.anatomy.weight_in(x) for x in tree_leaves((args, kwargs))):
+        weights = (isinstance(x, Tensor) and self.anatomy.weight_in(x) for x in tree_leaves((args, kwargs)))
+        if func is F.scaled_dot_product_attention or not any(weights):
             raise NotImplementedError
         options = {key: value for key, value in kwargs.items() if key != "out_dtype"}
         return LOWERINGS[func](partial(self._gemm, self.thread.modules[-1]), *args, **options)

@@ -1,0 +1,37 @@
+"""Two stored operands, multiplied as a route says."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.gemm import operands
+from bittrue.gemm.ideal import ideal
+from bittrue.gemm.matmul import multiply
+from bittrue.gemm.operands import Prepared, Side
+from bittrue.nn.routes import Route
+from bittrue.nn.storing import store
+from bittrue.quant.arrays import to_numpy
+
+Amaxes = tuple[float | None, float | None]  # what fixes each operand's per-tensor scale; None: its own values
+
+
+def ready(x: Side | Prepared, way: Route, side: int) -> Any:
+    """A stored operand as the GEMM reads it."""
+    if way.datapath is None or isinstance(x, Prepared):
+        return x
+    return operands.prepare(x, way.inputs[side], way.datapath, way.rounding, "ab"[side])
+
+
+def execute(a: Any, b: Any, way: Route, device: torch.device, c: Tensor | None = None) -> Tensor:
+    """a [..., M, K] times b [..., N, K] transposed, plus c, in float32."""
+    addend = None if c is None else to_numpy(c)
+    if way.datapath is None:
+        y = ideal(a, b, addend, way.inputs, way.rounding)
+    else:
+        y = multiply(ready(a, way, 0), ready(b, way, 1), addend, way.datapath, way.order)
+    return torch.from_numpy(y).to(device, torch.float32)
+
+
+def product(x: Tensor, w: Tensor, way: Route, amax: Amaxes = (None, None), c: Tensor | None = None) -> Tensor:
+    return execute(store(to_numpy(x), way, 0, amax[0]), store(to_numpy(w), way, 1, amax[1]), way, x.device, c)
