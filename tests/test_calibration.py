@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from test_emulate import DECODER, build, error, recipe_file
+from model_tools import DECODER, build, error, recipe_file
 from torch import nn
 
 import bittrue as bt

@@ -4,36 +4,62 @@ import os
 import re
 import shutil
 import subprocess
+from collections import OrderedDict
 
 import numpy as np
 import pytest
+import torch
+
+import bittrue as bt
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "<b id=injected>x<img src=x onerror=alert(1)>"
 QUICK = ("--tokens", "64", "--window", "32")
 
 
-@pytest.fixture
-def drawn(run, tmp_path):
-    """Runs a command, and gives the body of its page once the scripts have run."""
+def rendered(page):
+    """The body of a page once its scripts have run."""
     if not BROWSER:
         pytest.skip("needs Chromium")
+    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags = [*quiet.split(), "--disable-sync", f"--user-data-dir={page.parent / 'profile'}", "--enable-logging=stderr"]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [BROWSER, "--headless", *flags, "--dump-dom", page.as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=180)
+    assert "CONSOLE" not in done.stderr  # a script error, or a request that the page's policy blocked
+    body = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S).partition("<body>")[2]
+    assert not re.search(r"<(b id|img|a )", re.sub(r'="[^"]*"', "", body))
+    assert "bittrue 0." in body
+    return body
+
+
+@pytest.fixture
+def drawn(run, tmp_path):
+    """Runs a command, and gives the body of its page."""
 
     def call(*arguments):
         run(*arguments, "--html", page := tmp_path / "page.html")
-        quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-        flags = [*quiet.split(), "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}", "--enable-logging=stderr"]
-        flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-        command = [BROWSER, "--headless", *flags, "--dump-dom", page.as_uri()]
-        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=180)
-        assert "CONSOLE" not in done.stderr  # a script error, or a request that the page's policy blocked
-        body = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S).partition("<body>")[2]
-        assert not re.search(r"<(b id|img|a )", re.sub(r'="[^"]*"', "", body))
+        body = rendered(page)
         assert f"$ bittrue {arguments[0]}" in body
-        assert "bittrue 0." in body
         return body
 
     return call
+
+
+def test_health(tmp_path):
+    model, page = torch.nn.Sequential(OrderedDict({HOSTILE: torch.nn.Linear(16, 16)})), tmp_path / "page.html"
+    with bt.emulate(model, "te_nvfp4", gpu="b200", widen=bt.Widen(sqnr_db=30, patience=2)) as run:
+        with pytest.raises(bt.BittrueError, match="health=1"):
+            bt.write_health(run, page)
+        model(torch.randn(16, 16)).square().sum().backward()
+        with pytest.warns(bt.BittrueWarning):
+            model(torch.randn(16, 16, requires_grad=True)).square().sum().backward()
+    bt.write_health(run, page)
+    with pytest.raises(bt.BittrueError, match="force=True"):
+        bt.write_health(run, page)
+    body = rendered(page)
+    assert "&gt; runs in bf16 from step 2" in body
+    assert (body.count('class="js-line"'), body.count('class="point"')) == (4 * (4 + 1), 4 * 2)  # 1 is the legend's
 
 
 def test_compare(drawn, folder, tmp_path):

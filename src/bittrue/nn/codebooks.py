@@ -46,7 +46,9 @@ def attach_codebooks(model: torch.nn.Module, recipe: str | Path = "kmeans4") -> 
     """
     chosen, anatomy, layers = get_recipe(recipe), Anatomy(model), {}
     for name, module in anatomy.modules.items():
-        transposed = type(module).__name__ == "Conv1D"  # GPT-2's, which holds [in, out]
+        transposed = (
+            parametrize.type_before_parametrizations(module).__name__ == "Conv1D"
+        )  # GPT-2's, which holds [in, out]
         rule = chosen.rule_for(name, anatomy.role(name)) if transposed or isinstance(module, torch.nn.Linear) else None
         if rule and isinstance(rule.weights, Scheme) and isinstance(rule.weights.element, Codebook):
             if parametrize.is_parametrized(module, "weight") or rule.sparsity or rule.methods:

@@ -48,6 +48,7 @@ class _Thread(threading.local):
 class Interceptor:
     def __init__(self, products: Products) -> None:
         self.products, self.anatomy, self.thread = products, products.anatomy, _Thread()
+        self.on = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -57,15 +58,13 @@ class Interceptor:
             raise BittrueError("This model is being emulated already; end that block first.")
         with ExitStack() as undo:
             for name, module in modules.items():
-                own = vars(module)
-                if "forward" in own:
-                    undo.callback(own.__setitem__, "forward", own["forward"])
-                elif hasattr(module, "forward"):
-                    undo.callback(own.pop, "forward", None)
-                else:  # a scripted container
-                    continue
-                own["forward"] = _Forward(self, name, module.forward)
+                if hasattr(module, "forward"):  # A scripted container has none.
+                    own, ours = vars(module), _Forward(self, name, module.forward)
+                    undo.callback(_restore, own, ours, own.get("forward"))
+                    own["forward"] = ours
             undo.enter_context(binding_checkpoints(self._bound))
+            self.on = True
+            undo.callback(setattr, self, "on", False)
             yield
 
     def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,6 +72,8 @@ class Interceptor:
 
     def inside(self, name: str, forward: Callable[[], Any]) -> Any:
         """Run one module's forward. The outermost turns the modes on, for its own thread."""
+        if not self.on:
+            return forward()
         modules = self.thread.modules
         modules.append(name)
         self.products.cache.enter(name)
@@ -120,6 +121,13 @@ class Interceptor:
 _signature = cache(inspect.signature)
 
 
+def _restore(own: dict[str, Any], ours: object, before: object) -> None:
+    """If a library such as Accelerate has wrapped ours since, its wrapper stays, and ours lies idle within."""
+    if own.get("forward") is ours:
+        own.pop("forward")
+        own.update({"forward": before} if before else {})
+
+
 class _Forward:
     def __init__(self, interceptor: Interceptor, name: str, forward: Callable[..., Any]) -> None:
         self.interceptor, self.name, self.__wrapped__ = interceptor, name, forward
@@ -128,7 +136,7 @@ class _Forward:
         return self.interceptor.inside(self.name, partial(self.__wrapped__, *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__deepcopy__":
+        if name in ("__deepcopy__", "__func__"):  # either would lead around this wrapper
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -73,8 +73,8 @@ class Products:
         self.watch: Callable[[Use], None] | None = None
         self._routes: dict[tuple[Rule, Format], Routes] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
-        self._weights, self._masks = Weights(run), Masks()
-        run.training.on_change = self.forget_weights
+        self._weights, self._masks = Weights(run.weights), Masks()
+        run.training.on_change = self._weights.forget
         wide = dtype or usual_dtype(gpu)
         for rule in (Rule(), *recipe.rules):  # so that a refusal comes before any work
             self._route(rule, wide)

@@ -15,7 +15,7 @@ from bittrue.nn.executing import ready
 from bittrue.nn.fixed import Fixed
 from bittrue.nn.health import amax_of
 from bittrue.nn.routes import Route
-from bittrue.nn.run import Run, StoredWeight
+from bittrue.nn.run import StoredWeight
 from bittrue.nn.storing import bits_of, store, with_zeros
 from bittrue.quant.arrays import to_numpy
 from bittrue.quant.sparse import Sparse
@@ -46,8 +46,8 @@ class Matrix:
 
 
 class Weights:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, stored: dict[str, StoredWeight]) -> None:
+        self.stored = stored
         self._held: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
 
     def forget(self) -> None:
@@ -72,7 +72,7 @@ class Weights:
         return kept
 
     def note(self, weight: Weight, op: str, bits: float) -> None:
-        self.run.weights[weight.name] = StoredWeight(op, weight.parameter.numel(), bits)
+        self.stored[weight.name] = StoredWeight(op, weight.parameter.numel(), bits)
 
 
 def fused_weights(anatomy: Anatomy, recipe: Recipe, module: str, op: str) -> list[Tensor]:
