@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--recipes", default=RECIPES, help="names or .toml files; default: %(default)s")
     parser.add_argument("--gpu", default="b200")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--out", type=Path, default=Path("training-runs"))
     options = parser.parse_args()
     if not options.text.is_file() or len(data := options.text.read_bytes()) < 20 * CONTEXT:
