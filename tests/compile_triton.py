@@ -1,4 +1,4 @@
-"""Compile, for the GPU whose sm number is given, each kernel that some calls launch, and print its name. Nothing runs."""
+"""Compile, for the GPU whose sm number is given, each kernel that some calls launch, and print its name."""
 
 import re
 import sys

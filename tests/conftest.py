@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bittrue import cli
+from bittrue.kernels import device
 from bittrue.kernels.target import targets
 from bittrue.models.text import EVALUATION
 
@@ -27,6 +28,12 @@ def shared():
     if not (SHARED / "captures").is_dir():
         pytest.skip("needs the hardware captures in ../shared, which are other people's data and are not shipped")
     return SHARED
+
+
+@pytest.fixture
+def triton_runs():
+    if problem := device.obstacle(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        pytest.skip(problem)
 
 
 @pytest.fixture(params=list(targets()))

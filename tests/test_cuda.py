@@ -2,7 +2,6 @@
 
 import sys
 from importlib import metadata
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,15 +21,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture
-def downloads(monkeypatch):
+def downloads(triton_runs, monkeypatch):
     """Makes torch tensors take the GPU's way, however few their blocks. Gives the size of each copy to the host."""
-    if not find_spec("triton"):
-        pytest.skip("Triton is optional, and not installed")
     monkeypatch.setattr("bittrue.kernels.triton.elementwise._FEW", 0)
     if DEVICE == "cpu":
         monkeypatch.setattr(arrays, "stays", lambda tensor: True)
     sizes, copy = [], Resident.__array__
-    monkeypatch.setattr(Resident, "__array__", lambda x, *given, **more: sizes.append(x.size) or copy(x, *given, **more))
+    monkeypatch.setattr(
+        Resident, "__array__", lambda x, *given, **more: sizes.append(x.size) or copy(x, *given, **more)
+    )
     return sizes
 
 

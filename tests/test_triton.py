@@ -21,7 +21,10 @@ from bittrue.testing import assert_same_bits
 pytest.importorskip("triton", reason="Triton is optional, and not installed")
 from bittrue.kernels.triton import matmul
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::bittrue.BittrueWarning")
+pytestmark = [
+    pytest.mark.usefixtures("triton_runs"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::bittrue.BittrueWarning"),
+]
 ON_GPU = torch.cuda.is_available()
 
 

@@ -14,7 +14,6 @@ from bittrue.hardware.product import Product
 from bittrue.kernels.resident import Resident, tensor_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_OLDEST = 3, 6
 _INSTALL = "pip install 'bittrue[triton]'"
 
 
@@ -27,11 +26,12 @@ def obstacle(device: Any) -> str | None:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
         return f"Triton is not installed; {_INSTALL}"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+    release = tuple(map(int, version.split(".")[:2]))
+    if release < (3, 6):
         return f"Triton {version} is too old; {_INSTALL}"
     launch = import_module("bittrue.kernels.triton.launch")
-    if launch.INTERPRETED:
-        return None
+    if launch.INTERPRETED:  # An older one may round an fma twice.
+        return None if release >= (3, 9) else f"the interpreter of Triton {version} is too old; install 3.9 or later"
     if device.type != "cuda" or not torch.version.cuda:
         return "there is no CUDA GPU; set TRITON_INTERPRET=1 to use Triton's slow interpreter"
     return cast(str | None, launch.obstacle(device))

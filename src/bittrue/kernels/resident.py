@@ -1,6 +1,6 @@
 """An array that stays on a GPU, and acts as NumPy's does, so that quant and gemm are written once.
 
-What those do to large arrays is done in place, by torch. Anything else is left to NumPy, on a copy: slower, never wrong.
+What those do to large arrays is done there, by torch. Anything else is left to NumPy, on a copy, which is only slower.
 """
 
 import sys
@@ -15,11 +15,11 @@ from numpy.typing import DTypeLike, NDArray
 
 # The dtypes that torch computes with as NumPy does. Any other is only moved, as integers of its size.
 _NATIVE = {np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")}
-_RENAMED = {"equal": "eq", "invert": "bitwise_not", "right_shift": "bitwise_right_shift"}
-_UFUNCS = {
-    name: _RENAMED.get(name, name)
-    for name in (*_RENAMED, "add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "greater")
-    + ("isnan", "isfinite", "bitwise_and", "bitwise_or")
+_SAME = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "greater", "isnan", "isfinite", "bitwise_and", "bitwise_or"]
+_UFUNCS = {name: name for name in _SAME} | {
+    "equal": "eq",
+    "invert": "bitwise_not",
+    "right_shift": "bitwise_right_shift",
 }
 
 
@@ -92,7 +92,9 @@ class Resident(NDArrayOperatorsMixin):
 
     def _operand(self, x: Any, dtype: np.dtype[Any]) -> Any:
         """A scalar becomes a tensor on the device too: torch would multiply by the reciprocal of one on the host."""
-        return tensor_of(x.astype(dtype, copy=False) if type(x) is Resident else np.asarray(x, dtype), self.tensor.device)
+        return tensor_of(
+            x.astype(dtype, copy=False) if type(x) is Resident else np.asarray(x, dtype), self.tensor.device
+        )
 
     def _index(self, index: Any) -> Any:
         if isinstance(index, tuple):

@@ -59,7 +59,17 @@ def _multiply(product: Product) -> Tensor:
         _tiles,
         triton.cdiv(count, together) * down * across,
         *(out, a, b, ea, eb, *scales, count, m, n, depth),
-        *(min(every, depth), int(product.c is not None), product.c_emin, plan, bool(every), sm, together, height, width),
+        *(
+            min(every, depth),
+            int(product.c is not None),
+            product.c_emin,
+            plan,
+            bool(every),
+            sm,
+            together,
+            height,
+            width,
+        ),
         num_warps=warps,
         **OPTIONS,
     )
@@ -110,7 +120,9 @@ def _chain(
         elif dp.result.bits >= 32:
             c += d
         else:
-            c = round_float(d.to(tl.float64) + c.to(tl.float64), known(dp.result), "nearest_even", dp.result.mantissa_bits)
+            c = round_float(
+                d.to(tl.float64) + c.to(tl.float64), known(dp.result), "nearest_even", dp.result.mantissa_bits
+            )
     return c
 
 

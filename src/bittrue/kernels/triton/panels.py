@@ -40,7 +40,11 @@ def pack(operand: Operand, dp: Datapath, depth: int, width: int) -> tuple[Tensor
     launch(
         _pack,
         triton.cdiv(panels * width, height) * triton.cdiv(depth, length),
-        *(codes, None if scales is None else scales.contiguous(), None if positions is None else positions.contiguous()),
+        *(
+            codes,
+            None if scales is None else scales.contiguous(),
+            None if positions is None else positions.contiguous(),
+        ),
         *(values, exponents, *codes.stride(), matrices, rows, operand.k, depth),
         *(steps, side, width, height, length),
     )

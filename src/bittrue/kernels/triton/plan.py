@@ -74,11 +74,22 @@ def steps_of(dp: Datapath) -> Steps:
     result = element(dp.accumulate if isinstance(dp.accumulate, FloatFormat) else FP32)
     slots = -(-terms // run) * run
     return Steps(
-        *(dp.kind, terms, slots, run, {"fused": slots, "grouped": slots // run}.get(dp.kind, 1), dp.interleave, dp.align_bits),
-        _LEAST if dp.floor is None else dp.floor,
-        *(result, dp.result_bits or result.mantissa_bits, dp.rounding, dp.c_last, dp.saturate),
-        GROUPS[dp.sparsity] if dp.sparsity else 0,
-        *(dp.scale and element(dp.scale), dp.block * span),
+        kind=dp.kind,
+        terms=terms,
+        slots=slots,
+        run=run,
+        words={"fused": slots, "grouped": slots // run}.get(dp.kind, 1),
+        interleave=dp.interleave,
+        align_bits=dp.align_bits,
+        floor=_LEAST if dp.floor is None else dp.floor,
+        result=result,
+        result_bits=dp.result_bits or result.mantissa_bits,
+        rounding=dp.rounding,
+        c_last=dp.c_last,
+        saturate=dp.saturate,
+        sparse_group=GROUPS[dp.sparsity] if dp.sparsity else 0,
+        scale=element(dp.scale) if dp.scale else None,
+        block=dp.block * span,
     )
 
 

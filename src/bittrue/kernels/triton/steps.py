@@ -42,7 +42,9 @@ def finish(total: tensor, dp: constexpr) -> tensor:
 
 
 @triton.jit
-def fused(c: tensor, c_emin: tensor, a: tensor, b: tensor, ea: tensor, eb: tensor, dp: constexpr, sm: constexpr) -> tensor:
+def fused(
+    c: tensor, c_emin: tensor, a: tensor, b: tensor, ea: tensor, eb: tensor, dp: constexpr, sm: constexpr
+) -> tensor:
     """One fma for each term adds its floor. The hardware cuts toward zero, which gives one unit more wherever a
     product is negative and has a bit below the unit. Those are counted apart, since the places of last bits add.
     """
