@@ -15,12 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 
 # The dtypes that torch computes with as NumPy does. Any other is only moved, as integers of its size.
 _NATIVE = {np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")}
-_SAME = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "greater", "isnan", "isfinite", "bitwise_and", "bitwise_or"]
-_UFUNCS = {name: name for name in _SAME} | {
-    "equal": "eq",
-    "invert": "bitwise_not",
-    "right_shift": "bitwise_right_shift",
-}
+_SAME = "add subtract multiply divide maximum minimum less greater isnan isfinite bitwise_and bitwise_or"
+_RENAMED = {"equal": "eq", "invert": "bitwise_not", "right_shift": "bitwise_right_shift"}
+_UFUNCS = {name: name for name in _SAME.split()} | _RENAMED  # NumPy's name, and torch's
 
 
 @cache

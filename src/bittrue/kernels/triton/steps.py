@@ -60,13 +60,13 @@ def fused(
     top = alignment(wide, c_emin, (tl.maximum(tops, tops << 16) >> 16) + (1023 - 2 * LIVE), dp)
 
     # A carry from the lower half may add 1 to the upper, so places count in twos, and the limit lies between them.
-    limits = (0x8000 + 2 * LIVE + 1 + 2 * (dp.align_bits + 1023) - 2 * top) * 0x10001
+    limits = top * -0x20002 + ((0x8000 + 2 * LIVE + 1 + 2 * (dp.align_bits + 1023)) * 0x10001 - (1 << 32))
     masks = tl.zeros(c.shape, tl.int32)
     for first in range(dp.slots // 2, dp.slots, pairs):
         x, y = ea + first * height, eb + first * width
         for i in tl.static_range(pairs):
             masks -= ptx.above(tl.load(x + i * height) + tl.load(y + i * width), limits)
-    raised = (masks & 0xFFFF) * 2 + (masks >> 16)
+    raised = masks * 0x20001 >> 16  # The lower half holds its own count, and the upper its count less that.
 
     start = origin(top, dp)
     total = ptx.add_cut(wide, (start.to(tl.int64) << 32 | raised.to(tl.uint32)).to(tl.float64, bitcast=True))
