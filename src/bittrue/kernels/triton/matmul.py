@@ -73,7 +73,7 @@ def _multiply(product: Product) -> Tensor:
         num_warps=warps,
         **OPTIONS,
     )
-    return out[:, :m, :n]
+    return out[:, :m, :n].contiguous()
 
 
 def _part(product: Product, axis: int, part: slice) -> Product:
