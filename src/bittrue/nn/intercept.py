@@ -42,7 +42,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[str] = []  # whose forward is running, outermost first
         self.mixed = False
-        self.ours = False  # the torch operations that now run are the emulator's own
 
 
 class Interceptor:
@@ -156,18 +155,16 @@ class _Lowering(TorchFunctionMode):
             with self:
                 return _OPENED(*args, **kwargs)
         if func in LOWERINGS or func in SCALED:
-            interceptor.thread.ours = True
             try:
                 options = {key: value for key, value in kwargs.items() if key != "out"}
-                if func in SCALED:
-                    y = SCALED[func](interceptor.products, *args, **options)
-                else:
-                    y = interceptor.lowered(func, args, options)
+                with torch._C._DisableTorchDispatch():  # The audit is not for the emulator's own operations.
+                    if func in SCALED:
+                        y = SCALED[func](interceptor.products, *args, **options)
+                    else:
+                        y = interceptor.lowered(func, args, options)
                 return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
             except NotImplementedError:
                 pass  # It runs natively, and the audit reports it.
-            finally:
-                interceptor.thread.ours = False
         result = func(*args, **kwargs)
         if func in _COPIES and args[0].ndim > 1:
             interceptor.anatomy.note_copy(args[0], result)
@@ -179,8 +176,12 @@ class _Audit(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's guard against its compiler would cost more than the audit
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.thread.ours and _is_product(func):
+        if _is_product(func):
             self.escaped[f"{self.thread.modules[-1] or 'model'}: {func.overloadpacket.__name__}"] += 1
         with torch._C.DisableTorchFunction():
             return func(*args, **(kwargs or {}))
