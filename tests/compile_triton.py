@@ -33,14 +33,17 @@ elementwise.launch = matmul.launch = panels.launch = compile_only
 matmul.processors, device.obstacle = lambda _: (target.arch, 0), lambda _: None
 
 a = np.ones((64, 256), np.float32)
+resident = Resident(torch.from_numpy(a), a.dtype)
 bt.matmul(a, a.T, gpu="b200", inputs="nvfp4", backend="triton")
 bt.matmul(a[:2], a.T, gpu="h100", inputs="fp8_group", backend="triton")
-bt.cast(Resident(torch.from_numpy(a), "float32"), "e4m3", rounding="stochastic")
+bt.cast(resident, "e4m3", rounding="stochastic")
 if target.arch == 90:
     bt.matmul(a, a.T, gpu="h100", inputs="fp16", backend="triton")
     bt.matmul(bt.sparsify(a[:2], "mxfp6", prune=True), a.T, gpu="b200", inputs="mxfp6", backend="triton")
     bt.matmul(a[:2], a.T, gpu="h100", inputs="e4m3", accumulate="fp16", instruction="mma", backend="triton")
     for inputs in ("mxfp4", "int8", "fp32"):
         bt.matmul(a[:2], a.T, gpu="b200", inputs=inputs, backend="triton")
-    for scheme in ("fp8", "mxfp6", "int4"):
-        bt.quantize(Resident(torch.from_numpy(a), "float32"), scheme).dequantize()
+    for scheme in ("mxfp6", "nf4"):
+        bt.quantize(a, scheme).beside(resident).dequantize()
+    for scheme in ("fp8", "int4"):
+        bt.quantize(resident, scheme)

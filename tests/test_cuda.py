@@ -1,6 +1,7 @@
 """CUDA tensors give the host's bits, and stay on their GPU. With no GPU, CPU tensors stand in, and are interpreted."""
 
 import sys
+from dataclasses import replace
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -93,6 +94,7 @@ def test_quantisers(options, downloads):
         check(found.codes, expected.codes)
         check(found.scales, expected.scales)
         check(found.dequantize(), expected.dequantize())
+        check(replace(expected, device=DEVICE).beside(arrays.to_array(sent(x))).dequantize(), expected.dequantize())
         assert found.nbytes == expected.nbytes
     assert max(downloads, default=0) < x.size / 4
 

@@ -15,6 +15,7 @@ from bittrue.formats.tables import Codebook
 from bittrue.hardware.datapath import Datapath
 from bittrue.hardware.lookup import Pair, is_microscaled
 from bittrue.hardware.product import Operand
+from bittrue.kernels.resident import Resident
 from bittrue.quant.arrays import Array, as_codes, format_of, to_array, to_numpy
 from bittrue.quant.blocks import for_each_row
 from bittrue.quant.casts import codes_of, floats, own_codes, values_of
@@ -46,7 +47,7 @@ def side_of(x: Array, what: str, resident: bool = False) -> Side:
     """A vector becomes one row, and "b" is transposed. If `resident`, what is on a GPU may stay there."""
     side = x if isinstance(x, Quantized | Sparse) else (to_array if resident else to_numpy)(x, what)
     if isinstance(side, Quantized) and not resident:
-        side = side.on_host()
+        side = side.beside(None)
     if not side.shape:
         raise BittrueError(f"{what} is a single number; a matrix product needs at least one axis.")
     if not isinstance(side, Quantized | Sparse):
@@ -66,6 +67,14 @@ def sparsity_of(a: Side, b: Side) -> str | None:
     if len(patterns) > 1:
         raise BittrueError("Only one operand can be sparse; call .to_dense() on the other.")
     return patterns[0] if patterns else None
+
+
+def home_of(*sides: Side) -> Any:
+    """The GPU that holds the first of these to be on one, or None."""
+    for side in sides:
+        if type(held := side.packed if isinstance(side, Quantized) else side) is Resident:
+            return held.tensor.device
+    return None
 
 
 def scheme_of(side: Side) -> Scheme | None:

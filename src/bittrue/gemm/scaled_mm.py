@@ -96,7 +96,7 @@ def scaled_product(
     shape, pair = result_shape(a, b.T, a, b), (a.scheme, b.scheme)
     _check_types(element_of(a.scheme), element_of(b.scheme), out)
     if not order.stays_on_device(gpu is None):
-        a, b = a.on_host(), b.on_host()
+        a, b = a.beside(None), b.beside(None)
     if gpu is None:
         y, dp = ideal(a, b, None, None, None), None
     else:

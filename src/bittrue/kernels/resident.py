@@ -38,9 +38,16 @@ def tensor_of(x: Any, device: Any) -> Any:
     return sys.modules["torch"].from_numpy(flat.view(_carrier(x.dtype)[0])).to(device).view(once.shape).expand(x.shape)
 
 
-def beside(x: NDArray[Any], other: NDArray[Any]) -> Any:
+def beside(x: NDArray[Any], other: NDArray[Any] | None) -> Any:
     """`x`, where `other` is."""
-    return Resident(tensor_of(x, other.tensor.device), x.dtype) if isinstance(other, Resident) else x
+    return Resident(tensor_of(x, other.tensor.device), x.dtype) if isinstance(other, Resident) else on_host(x)
+
+
+def plain_product(x: NDArray[Any], y: NDArray[Any], device: Any) -> Any:
+    """x times y transposed, as float32. It is summed in float64, which neither autocast nor TF32 will narrow."""
+    left, right = tensor_of(x, device).double(), tensor_of(y, device)
+    slabs = right.split(max(1, (1 << 26) // max(1, right[..., :1, :].numel())), -2)
+    return Resident(sys.modules["torch"].cat([(left @ slab.double().mT).float() for slab in slabs], -1), np.float32)
 
 
 def on_host(x: Any) -> Any:

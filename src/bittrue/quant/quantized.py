@@ -12,7 +12,7 @@ from bittrue.formats.schemes import Encoding, Scheme, get_scheme
 from bittrue.formats.tables import NF4, Codebook
 from bittrue.kernels import elementwise
 from bittrue.kernels.elementwise import storage_bits
-from bittrue.kernels.resident import Resident, on_host
+from bittrue.kernels.resident import beside
 from bittrue.quant.arrays import Array, Device, device_of, restore, to_array, to_numpy
 from bittrue.quant.blocks import as_rows, decoded
 from bittrue.quant.casts import checked_codes, floats
@@ -129,12 +129,12 @@ class Quantized(AlongAxis):
         values = scale_values(self.stored_scales, self.scheme)
         return values if self.tensor_scale is None else values * self.tensor_scale
 
-    def on_host(self) -> "Quantized":
-        """The same tensor, with none of its parts on a GPU."""
-        stored = self.stored_scales
-        scales = stored.on_host() if isinstance(stored, Quantized) else on_host(stored)
-        moved = isinstance(self.packed, Resident) or scales is not stored
-        return replace(self, packed=on_host(self.packed), stored_scales=scales) if moved else self
+    def beside(self, other: NDArray[Any] | None) -> "Quantized":
+        """The same tensor, with its parts held where `other` is. None stands for the host."""
+        packed, stored = beside(self.packed, other), self.stored_scales
+        scales = stored.beside(other) if isinstance(stored, Quantized) else beside(stored, other)
+        same = packed is self.packed and scales is stored
+        return self if same else replace(self, packed=packed, stored_scales=scales)
 
     def as_row(self) -> "Quantized":
         """A vector as a matrix of one row."""

@@ -1,13 +1,16 @@
-"""The twins of kernels/elementwise.py, for a Resident. Each gives None for what only the host's kernels do."""
+"""The twins of kernels/elementwise.py, for a Resident."""
 
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.kernels import elementwise as on_cpu
 from bittrue.kernels.elementwise import Factors, storage_bits
 from bittrue.kernels.resident import Resident, tensor_of
 from bittrue.kernels.triton import numbers
@@ -27,18 +30,25 @@ def encode(
     packed: bool = False,
     factors: Factors | None = None,
 ) -> Resident | None:
+    """None for a format whose values are a list, which only the host searches."""
     if not isinstance(fmt, FloatFormat | IntFormat):
         return None
     bits = 0, storage_bits(fmt, packed)
     return _run(x, x.shape[1], bits, element(fmt), factors, rounding, overflow, seed)
 
 
-def decode(
-    codes: Resident, fmt: Format, k: int, packed: bool = False, factors: Factors | None = None
-) -> Resident | None:
-    if not isinstance(fmt, FloatFormat | IntFormat):
-        return None
-    return _run(codes, k, (storage_bits(fmt, packed), 0), element(fmt), factors)
+def decode(codes: Resident, fmt: Format, k: int, packed: bool = False, factors: Factors | None = None) -> Resident:
+    bits = storage_bits(fmt, packed), 0
+    if isinstance(fmt, FloatFormat | IntFormat):
+        return _run(codes, k, bits, element(fmt), factors)
+    return _run(codes, k, bits, None, factors, table=_table(fmt, codes.tensor.device))
+
+
+@lru_cache(maxsize=256)
+def _table(fmt: Format, device: torch.device) -> Any:
+    """The value of every code."""
+    codes = np.arange(1 << fmt.bits, dtype=f"u{storage_bits(fmt) // 8}")
+    return tensor_of(on_cpu.decode(codes[None], fmt, len(codes)), device)
 
 
 def repack(codes: Resident, k: int, bits: int, new_bits: int) -> Resident:
@@ -63,6 +73,7 @@ def _run(
     rounding: str = "",
     overflow: str = "",
     seed: int = 0,
+    table: torch.Tensor | None = None,
 ) -> Resident:
     source, rows = x.tensor.contiguous(), len(x)
     if bits[1]:
@@ -78,7 +89,7 @@ def _run(
     launch(
         _convert,
         triton.cdiv(octets, height),
-        *(source, out.tensor, values, *((0, 0) if values is None else values.stride()), rows, k),
+        *(source, out.tensor, table, values, *((0, 0) if values is None else values.stride()), rows, k),
         *(seed >> 32, (seed + (1 << 31)) % (1 << 32) - (1 << 31), *bits, fmt),
         *(factors.block if factors else None, bool(factors and factors.divide), rounding, overflow, height),
     )
@@ -89,6 +100,7 @@ def _run(
 def _convert(
     source: tensor,
     out: tensor,
+    table: tensor,
     factors: tensor,
     factor_pitch: tensor,
     factor_step: tensor,
@@ -130,7 +142,7 @@ def _convert(
         code = numbers.load_codes(source + row * (length if bits >= 8 else tl.cdiv(length * bits, 8)), k, 1, real, bits)
 
     if new_bits == 0:
-        x = numbers.decode(code, fmt)
+        x = numbers.decode(code, fmt) if table is None else tl.load(table + code)
         if factors is not None:  # The host's multiply keeps a NaN as it is.
             x = tl.where(x != x, x, tl.where(factor != factor, factor, x * factor))
         tl.store(out + row * length + k, x, real)
