@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 from bittrue.gemm import operands
 from bittrue.gemm.operands import Side
 from bittrue.hardware.lookup import Pair
+from bittrue.kernels.resident import plain_product
 from bittrue.quant.casts import floats
 
 
 def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding: str | None) -> NDArray[Any]:
     with np.errstate(all="ignore"):
+        if home := operands.home_of(a, b):
+            x, y = map(operands.ideal_values, (a, b), pair or (None, None), (rounding, rounding))
+            d: NDArray[Any] = plain_product(x.astype(np.float32, copy=False), y.astype(np.float32, copy=False), home)
+            return d if c is None else d + floats(c).astype(np.float32)
         x, y = (
             operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
             for side, encoding in zip((a, b), pair or (None, None), strict=True)
@@ -23,7 +28,7 @@ def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding:
         if "torch" in sys.modules and all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
             torch = sys.modules["torch"]
             with torch.autocast("cpu", enabled=False):
-                d: NDArray[Any] = torch.matmul(torch.from_numpy(x), torch.from_numpy(y)).numpy()
+                d = torch.matmul(torch.from_numpy(x), torch.from_numpy(y)).numpy()
         else:
             d = np.matmul(x, y)
         return d if c is None else d + floats(c).astype(np.float32)

@@ -45,7 +45,7 @@ class Order:
         """Whether operands that are on a GPU are worked on there."""
         if ideal and self.backend == "triton":
             raise BittrueError("gpu='ideal' is the host's float32 matmul, which needs no backend; name a GPU.")
-        return not ideal and self.backend in ("auto", "triton")
+        return self.backend in ("auto", "triton")
 
 
 def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
