@@ -1,5 +1,6 @@
 """CUDA tensors give the host's bits, and stay on their GPU. With no GPU, CPU tensors stand in, and are interpreted."""
 
+import copy
 import sys
 from dataclasses import replace
 from importlib import metadata
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from model_tools import build, error
 
 import bittrue as bt
 from bittrue.formats import elements as el
@@ -18,18 +20,19 @@ from bittrue.quant import arrays
 from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::bittrue.BittrueWarning")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 @pytest.fixture
 def downloads(triton_runs, monkeypatch):
     """Makes torch tensors take the GPU's way, however few their blocks. Gives the size of each copy to the host."""
     monkeypatch.setattr("bittrue.kernels.triton.elementwise._FEW", 0)
-    if DEVICE == "cpu":
+    if not ON_GPU:
         monkeypatch.setattr(arrays, "stays", lambda tensor: True)
-    sizes, copy = [], Resident.__array__
+    sizes, fetch = [], Resident.__array__
     monkeypatch.setattr(
-        Resident, "__array__", lambda x, *given, **more: sizes.append(x.size) or copy(x, *given, **more)
+        Resident, "__array__", lambda x, *given, **more: sizes.append(x.size) or fetch(x, *given, **more)
     )
     return sizes
 
@@ -117,7 +120,8 @@ def test_products_stay_on_the_device(inputs, downloads):
         {"gpu": "h100", "inputs": "fp16", "accumulate": "fp16", "split_k": 2},
         {"gpu": "h100", "inputs": "fp8_row", "backend": "cpu"},
         {"gpu": "h100", "inputs": "fp8", "backend": "reference"},
-        {"gpu": "ideal"},
+        {"gpu": "ideal", "inputs": "mxfp4"},  # whose sums are exact
+        {"gpu": "ideal", "backend": "cpu"},
     ],
 )
 def test_every_other_way_takes_device_tensors(options, downloads):
@@ -152,6 +156,43 @@ def test_scaled_mm(downloads):
     fp4, options = (pairs[0], pairs[1].T, scales, scales), {"gpu": "b200", "out": "e4m3"}
     check(bt.scaled_mm(*map(sent, fp4), **options), bt.scaled_mm(*fp4, **options))
     assert max(downloads, default=0) < 64
+
+
+def layers(x, dy, model, recipe, gpu, device):
+    """Two products and their gradients, with nothing between them that rounds."""
+    model, x = copy.deepcopy(model).to(device), x.to(device, copy=True).requires_grad_()
+    with bt.emulate(model, recipe, gpu=gpu) as run:
+        (y := model(x)).backward(dy.to(device))
+    assert (run.emulated, run.escaped) == (6, {})
+    return y, x.grad, model[0].weight.grad
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "mxfp4", "w4a16", "fp8+2:4"][: None if ON_GPU else 2])
+def test_emulate(recipe, request):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16, False), torch.nn.ReLU(), torch.nn.Linear(16, 16, False))
+    given = torch.randn(16, 32), torch.randn(16, 16), model, recipe, "b200"
+    expected = layers(*given, "cpu")
+    downloads = request.getfixturevalue("downloads")
+    for pair in zip(layers(*given, DEVICE), expected, strict=True):
+        check(*pair)
+    assert max(downloads, default=0) <= 32 or "2:4" in recipe  # which the host prunes
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpu"), [("nvfp4", "ideal"), ("nvfp4a16", "b200"), ("fp8", "h100")][: None if ON_GPU else 1]
+)
+def test_a_language_model(recipe, gpu, request):
+    """Softmax and the norms differ in their last bits on a GPU, and a few codes then do."""
+    torch.manual_seed(0)
+    model, ids = build("llama")
+    with torch.no_grad(), bt.emulate(model, recipe, gpu=gpu):
+        expected = model(ids).logits
+    downloads = request.getfixturevalue("downloads")
+    with torch.no_grad(), bt.emulate(model.to(DEVICE), recipe, gpu=gpu) as run:
+        found = model(ids.to(DEVICE)).logits
+    assert error(found.cpu(), expected) < 0.02
+    assert (run.escaped, max(downloads, default=0) <= 96) == ({}, True)
 
 
 def test_nan_is_refused_where_a_format_has_none(downloads):

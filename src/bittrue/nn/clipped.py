@@ -6,6 +6,7 @@ from torch import Tensor
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Encoding, element_of
 from bittrue.gemm.operands import Side
+from bittrue.kernels.resident import on_host
 from bittrue.quant.blocks import Blocks
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse
@@ -21,7 +22,7 @@ def clip_levels(stored: Side, encoding: Encoding) -> Tensor:
     if not isinstance(stored, Quantized):
         return torch.tensor(_reach(element_of(encoding)), dtype=torch.float64).float()
     scales = Blocks(stored.packed, stored.shape, stored.scheme).spread(stored.scale_values())
-    return torch.tensor(scales).view(*stored.shape[:-1], -1) * (_reach(stored.scheme.element) * _SLACK)
+    return torch.tensor(on_host(scales)).view(*stored.shape[:-1], -1) * (_reach(stored.scheme.element) * _SLACK)
 
 
 def _reach(fmt: Format) -> float:

@@ -11,7 +11,7 @@ from bittrue.gemm.matmul import multiply
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.nn.routes import Route
 from bittrue.nn.storing import store
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import restore, to_array
 
 Amaxes = tuple[float | None, float | None]  # what fixes each operand's per-tensor scale; None: its own values
 
@@ -25,13 +25,14 @@ def ready(x: Side | Prepared, way: Route, side: int) -> Any:
 
 def execute(a: Any, b: Any, way: Route, device: torch.device, c: Tensor | None = None) -> Tensor:
     """a [..., M, K] times b [..., N, K] transposed, plus c, in float32."""
-    addend = None if c is None else to_numpy(c)
+    addend = None if c is None else to_array(c)
     if way.datapath is None:
         y = ideal(a, b, addend, way.inputs, way.rounding)
     else:
         y = multiply(ready(a, way, 0), ready(b, way, 1), addend, way.datapath, way.order)
-    return torch.from_numpy(y).to(device, torch.float32)
+    result: Tensor = restore(y, device)
+    return result.float()
 
 
 def product(x: Tensor, w: Tensor, way: Route, amax: Amaxes = (None, None), c: Tensor | None = None) -> Tensor:
-    return execute(store(to_numpy(x), way, 0, amax[0]), store(to_numpy(w), way, 1, amax[1]), way, x.device, c)
+    return execute(store(to_array(x), way, 0, amax[0]), store(to_array(w), way, 1, amax[1]), way, x.device, c)

@@ -18,7 +18,7 @@ from bittrue.nn.gradients import Setting, gradients
 from bittrue.nn.health import amax_of
 from bittrue.nn.routes import Route
 from bittrue.nn.storing import store
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import restore, to_array
 from bittrue.quant.casts import values_of
 from bittrue.quant.quantized import Quantized
 
@@ -102,8 +102,8 @@ def forward(
         total[..., rows, :].mul_(decay).add_(weights.sum(-1, keepdim=True))
         if pattern.dropout:
             weights.mul_(pattern.survivors(weights, keys))
-        a = store(to_numpy(weights if boost == 1 else weights.mul_(boost)), second, 0, amax[1][0])
-        b = store(to_numpy(v[..., keys, :].mT.contiguous()), second, 1, amax[1][1])
+        a = store(to_array(weights if boost == 1 else weights.mul_(boost)), second, 0, amax[1][0])
+        b = store(to_array(v[..., keys, :].mT.contiguous()), second, 1, amax[1][1])
         so_far = None if keys.stop == k.shape[-2] else out[..., rows, :] * decay
         out[..., rows, :] = execute(a, b, second, q.device, so_far)
     blind = total == 0
@@ -129,11 +129,11 @@ def _accumulating(way: Route, v: Tensor) -> tuple[Route, Tensor, float, float]:
     left, right = way.stored
     if not (isinstance(left, Scheme) and isinstance(right, Scheme) and left.block == right.block == "tensor"):
         return way, v, 1, 1
-    held = store(to_numpy(v), replace(way, sparsity=None), 1)
+    held = store(to_array(v), replace(way, sparsity=None), 1)
     assert isinstance(held, Quantized)
     elements, boost = (left.element, held.scheme.element), 2.0**left.element.emax
     bare = replace(way, stored=elements, inputs=elements if way.inputs == way.stored else way.inputs)
-    values = torch.from_numpy(values_of(held.unpacked(), elements[1])).to(v.device)
+    values = restore(values_of(held.unpacked(), elements[1]), v.device)
     return bare, values, boost, held.scale_values().item() / boost
 
 

@@ -19,7 +19,7 @@ from bittrue.nn.health import amax_of
 from bittrue.nn.routes import Route, Routes
 from bittrue.nn.run import Run
 from bittrue.nn.storing import dithered, kept_mask, store
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import restore, to_array
 from bittrue.recipes.training import ESTIMATORS, Backward
 
 _OPERANDS = ("activations", "weights")
@@ -102,7 +102,7 @@ class _Layer:
     def stored(self, side: int) -> Side:
         """As the forward product had it."""
         if (found := self._stored[side]) is None:
-            found = self._stored[side] = store(to_numpy(self.originals[side]), self.way, side, self.setting.amax[side])
+            found = self._stored[side] = store(to_array(self.originals[side]), self.way, side, self.setting.amax[side])
         return found
 
     def gradient(self, side: int) -> Tensor:
@@ -117,10 +117,10 @@ class _Layer:
         if plan and plan.hadamard:
             left, right, amax = _hadamard(left), _hadamard(right), (None, None)
         if plan and plan.stochastic:
-            a = dithered(to_numpy(left), way, amax[0], self.training.draw(f"{self.setting.layer} {name}"))
+            a = dithered(to_array(left), way, amax[0], self.training.draw(f"{self.setting.layer} {name}"))
         else:
-            a = store(to_numpy(left), way, 0, amax[0])
-        b = store(to_numpy(right), way, 1, amax[1])
+            a = store(to_array(left), way, 0, amax[0])
+        b = store(to_array(right), way, 1, amax[1])
         if self.training.measuring:
             self._measure(name, "gradients", left, a, way, 0)
             if plan:
@@ -134,7 +134,7 @@ class _Layer:
     def _operand(self, side: int, plan: Backward | None, way: Route) -> Tensor:
         fixed = side and self.setting.given is not None
         if fixed or not (plan or self.way.stored[side] == way.stored[1]):
-            return _values(self.stored(side), self.way, side).to(self.dy.device)
+            return _values(self.stored(side), self.way, side, self.dy.device)
         return self.originals[side] * self.kept if side and self.kept is not None else self.originals[side]
 
     def _amax_of_gradients(self, encoding: Encoding) -> float | None:
@@ -148,11 +148,12 @@ class _Layer:
 
     def _measure(self, product: str, operand: str, x: Tensor, stored: Side, way: Route, side: int) -> None:
         gauge = self.training.gauge(self.setting.layer, product, operand, str(way.stored[side]), self.setting.narrow)
-        gauge.add(x, _values(stored, way, side).to(x.device), clip_levels(stored, way.stored[side]))
+        gauge.add(x, _values(stored, way, side, x.device), clip_levels(stored, way.stored[side]))
 
 
-def _values(stored: Side, way: Route, side: int) -> Tensor:
-    return torch.from_numpy(ideal_values(stored, way.stored[side], way.rounding)).float()
+def _values(stored: Side, way: Route, side: int, device: torch.device) -> Tensor:
+    values: Tensor = restore(ideal_values(stored, way.stored[side], way.rounding), device)
+    return values.float()
 
 
 def _hadamard(x: Tensor) -> Tensor:

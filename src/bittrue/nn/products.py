@@ -27,7 +27,7 @@ from bittrue.nn.routes import Routes, routes, usual_dtype
 from bittrue.nn.run import Run
 from bittrue.nn.storing import store
 from bittrue.nn.weights import Matrix, Weights, fused_weights, shared_amax
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import to_array
 from bittrue.recipes.recipe import Recipe, Rule
 
 _OWN = {torch.bfloat16: el.BF16, torch.float16: el.FP16}
@@ -126,8 +126,8 @@ class Products:
 
         def compute() -> Tensor:
             way = ways.forward
-            a = store(to_numpy(x.to(call.dtype) if call.dtype in _OWN else x), way, 0, amax[0])
-            b = self._weights.get(matrix, way, given, amax[1]) if matrix else store(to_numpy(w), way, 1, amax[1])
+            a = store(to_array(x.to(call.dtype) if call.dtype in _OWN else x), way, 0, amax[0])
+            b = self._weights.get(matrix, way, given, amax[1]) if matrix else store(to_array(w), way, 1, amax[1])
             return execute(a, b, way, x.device)
 
         if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)):

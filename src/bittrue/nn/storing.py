@@ -14,7 +14,7 @@ from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.gemm import operands
 from bittrue.gemm.operands import Side
 from bittrue.nn.routes import Route
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import restore, to_array, to_numpy
 from bittrue.quant.casts import codes_of, values_of
 from bittrue.quant.quantize import quantize
 from bittrue.quant.quantized import Quantized
@@ -40,9 +40,10 @@ def dithered(x: Any, way: Route, amax: float | None, seed: int) -> Side:
 
 
 def rounded(x: Tensor, way: Route, side: int, amax: float | None = None) -> Tensor:
-    """The float32 values of a CPU tensor once it is stored."""
-    values = operands.ideal_values(store(to_numpy(x), way, side, amax), way.stored[side], way.rounding)
-    return torch.from_numpy(values).float()
+    """The float32 values of a tensor once it is stored."""
+    values = operands.ideal_values(store(to_array(x), way, side, amax), way.stored[side], way.rounding)
+    found: Tensor = restore(values, x.device)
+    return found.float()
 
 
 def _narrowed(x: Any, way: Route, side: int, amax: float | None, seed: int | None = None) -> NDArray[Any] | Quantized:

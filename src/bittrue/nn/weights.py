@@ -17,7 +17,8 @@ from bittrue.nn.health import amax_of
 from bittrue.nn.routes import Route
 from bittrue.nn.run import StoredWeight
 from bittrue.nn.storing import bits_of, store, with_zeros
-from bittrue.quant.arrays import to_numpy
+from bittrue.quant.arrays import to_array
+from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse
 from bittrue.recipes.recipe import Recipe, Rule
 
@@ -61,9 +62,11 @@ class Weights:
         if weight.is_view and key in self._held and self._held[key][0] == version:
             return self._held[key][1]
         if stored is None:
-            stored = store(to_numpy(w), way, 1, shared_amax(matrix.siblings) if amax is None else amax)
+            stored = store(to_array(w), way, 1, shared_amax(matrix.siblings) if amax is None else amax)
         elif isinstance(stored, Sparse) and way.datapath and not way.datapath.sparsity:
             stored = with_zeros(stored)
+        if isinstance(stored, Quantized):  # Codes that were made on the host go to a GPU once.
+            stored = stored.beside(to_array(w))
         self.note(weight, matrix.op, bits_of(stored, way.stored[1]) / max(1, w.numel()))
         # A weight that the GPU expands is kept small, and expanded for each product.
         kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else ready(stored, way, 1)
