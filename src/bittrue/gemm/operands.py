@@ -72,7 +72,8 @@ def sparsity_of(a: Side, b: Side) -> str | None:
 def home_of(*sides: Side) -> Any:
     """The GPU that holds the first of these to be on one, or None."""
     for side in sides:
-        if type(held := side.packed if isinstance(side, Quantized) else side) is Resident:
+        held: object = side.packed if isinstance(side, Quantized) else side
+        if isinstance(held, Resident):
             return held.tensor.device
     return None
 

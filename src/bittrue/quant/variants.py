@@ -30,7 +30,8 @@ class Affine(Quantized):
 
         integers = values_of(self.unpacked(), self.scheme.element)
         shifted = integers if self.zero_points is None else integers - each(self.zero_points)
-        return (shifted * each(self.scale_values())).astype(np.float32, copy=False)
+        values: NDArray[Any] = shifted * each(self.scale_values())
+        return values.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
