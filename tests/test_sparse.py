@@ -117,3 +117,13 @@ def test_unmeasured_sparsity_is_told():
 def test_refusals(call, words):
     with pytest.raises(bt.BittrueError, match=words):
         call(bt.sparsify(W, prune=True))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "terms"), [("mma.sp.m16n8k16", 8), ("mma.sp.m16n8k32", 16), ("mma.m16n8k16", 16)]
+)
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
+def test_a_sparse_shape_counts_the_dense_operands_k(instruction, terms):
+    sparse, dp = bt.sparsify(W, prune=True), bt.Datapath("bf16", terms=terms, floor=-133)
+    d = bt.matmul(sparse, X, gpu="h100", inputs="bf16", instruction=instruction)
+    assert_same_bits(d, bt.matmul(sparse, X, datapath=dp))

@@ -89,6 +89,11 @@ def _variant(row: Instruction, formats: tuple[Format, Format], k: int) -> Datapa
     return replace(row.datapath, inputs=formats, terms=min(row.datapath.terms, k // row.datapath.interleave))
 
 
+def _sparse_shapes(row: Instruction) -> dict[str, int]:
+    """PTX names a sparse shape by B's k, which is twice what A stores: mma.sp.m16n8k16 has 8 products."""
+    return {shape.replace(f"k{k}", f"k{2 * k}"): k for shape, k in row.shapes.items()}
+
+
 def select(
     gpu: Gpu,
     pair: Pair,
@@ -107,12 +112,13 @@ def select(
 def _select(
     gpu: Gpu, pair: Pair, accumulate: Format | None, instruction: str | None, sparsity: str | None
 ) -> Datapath | None:
-    words = [word for word in names.fold(instruction or "").split(".") if word not in ("sync", "aligned", "sp")]
+    words = [word for word in names.fold(instruction or "").split(".") if word not in ("sync", "aligned")]
     saturate = "satfinite" in words
-    family, shape, *extra = *(word for word in words if word != "satfinite"), "", ""
+    family, shape, *extra = *(word for word in words if word not in ("satfinite", "sp")), "", ""
     for row in _offers(gpu, pair, sparsity):
         path = row.datapath
-        k = row.shapes.get(shape or next(iter(row.shapes)))
+        shapes = row.shapes | (_sparse_shapes(row) if shape and sparsity and "sp" in words else {})
+        k = shapes.get(shape or next(iter(shapes)))
         sums = path.accumulate == accumulate if accumulate else path.accumulate != el.FP16 or row.family == "own"
         if k and sums and family in ("", row.family) and not any(extra) and (path.kind == "integer" or not saturate):
             path = _variant(row, (element_of(pair[0]), element_of(pair[1])), k)
