@@ -120,9 +120,9 @@ def save(path, records, **versions):
         arrays[key] = codes
         return {"array": key, "dtype": x.dtype.name}
 
-    device, driver = output_of("nvidia-smi", "-i0", "--query-gpu=name,driver_version", "--format=csv,noheader").split(
-        ", "
-    )
+    device, driver = output_of(
+        "nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"
+    ).split(", ")
     index = {"version": VERSION, "device": device, "driver": driver, **versions, "records": records}
     text, buffer = json.dumps(index, default=reference), io.BytesIO()
     np.savez_compressed(buffer, index=np.frombuffer(text.encode(), np.uint8), **arrays)

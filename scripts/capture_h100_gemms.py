@@ -131,7 +131,7 @@ def main():
     for function, shape, *rest in calls():
         try:
             record, d = function(shape, *rest)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             print(shape, *rest, "refused:", str(error).splitlines()[0])
             continue
         codes = d.view(getattr(torch, f"int{8 * d.element_size()}"))
