@@ -101,7 +101,9 @@ def scaled_product(
         dp, blocked = lookup.select(gpu, pair), any(isinstance(scheme.block, int) for scheme in pair)
         lookup.warn_if_assumed(gpu, dp)
         every = None if fast_accum or blocked else gpu.library.promote_every
-        if (blocked or gpu.library.evidence == ASSUMED) and dp.source != OWN:
+        square = order.split_k == 1 and [(side.rows, side.block) for side in pair] == [(1, 128), (128, 128)]
+        evidence = gpu.library.square_blocks if square else ASSUMED if blocked else gpu.library.evidence
+        if evidence == ASSUMED and dp.source != OWN:
             chains = (
                 f"a new chain every {every} k"
                 if every
@@ -109,11 +111,12 @@ def scaled_product(
                 if dp.scale or not blocked
                 else "a chain for each block"
             )
-            message = f"The order of cuBLASLt's GEMM on {gpu} is assumed ({chains}): nobody has measured it."
+            message = f"The order of cuBLASLt's GEMM on {gpu} is assumed ({chains}): no capture confirms it."
             warnings.warn(message, BittrueWarning, stacklevel=3)
         left, right = operands.prepare(a, pair[0], dp, None, "a"), operands.prepare(b, pair[1], dp, None, "b")
         total = accumulate(left, right, None, 0, dp, replace(order, library=gpu.library, promote_every=every))
-        y = epilogue.apply_scales(total, left, right)
+        flip = gpu.library.columns_first
+        y = epilogue.apply_scales(total.T, right, left).T if flip else epilogue.apply_scales(total, left, right)
     with np.errstate(all="ignore"):
         if bias is not None:
             y += _float32(bias, "bias", shape[1])

@@ -21,6 +21,8 @@ class Library:
     promote_every: int | None = None  # without fast accumulation
     split_tile: int = 128  # split-K deals out tiles of this many k
     round_robin: bool = False  # in turn; otherwise in consecutive runs
+    columns_first: bool = False  # B's scales multiply the total before A's
+    square_blocks: str = ASSUMED  # the evidence for scales of 1 x 128 in A and 128 x 128 in B, with K unsplit
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,8 @@ class Gpu:
 
 _ADA = Library(CAPTURED, promote_every=128, split_tile=64, round_robin=True)  # on an RTX 4060 [8]
 _ADA_FAMILY = replace(_ADA, evidence=PUBLISHED)
-_HOPPER = Library(ASSUMED, promote_every=128)  # published for the PCIe card only [8]
+_HOPPER = Library(ASSUMED, promote_every=128, columns_first=True)  # published for the PCIe card [8]
+_H100 = replace(_HOPPER, evidence=CAPTURED, square_blocks=CAPTURED)  # our own runs, with cuBLAS 13.1
 _AS_B200 = rows.assumed_as(rows.BLACKWELL, "B200")
 _NO_TENSOR_CORES = [row for row in rows.VOLTA if row.family == "fma"]
 
@@ -64,7 +67,7 @@ GPUS = {
         Gpu("rtx4060", "ada", 89, rows.ADA, library=_ADA),
         Gpu("rtx4090", "ada", 89, rows.ADA, _geforce(40, 50, 70, 80), _ADA_FAMILY),
         Gpu("l40s", "ada", 89, rows.ADA, "l40 l20 l4", _ADA_FAMILY),
-        Gpu("h100", "hopper", 90, rows.HOPPER, "h800 h20", _HOPPER),
+        Gpu("h100", "hopper", 90, rows.HOPPER, "h800 h20", _H100),
         Gpu("h100_pcie", "hopper", 90, rows.HOPPER, library=replace(_HOPPER, evidence=PUBLISHED)),
         Gpu("h200", "hopper", 90, rows.HOPPER, "gh200", _HOPPER),
         Gpu("b200", "blackwell", 100, rows.BLACKWELL, "b100"),
