@@ -21,7 +21,7 @@ import bittrue as bt
 from bittrue.formats.elements import get_format
 from bittrue.quant.arrays import as_codes, dtype_of, restore, to_numpy
 
-PERIOD, CORNER, SAVED_KS, SPLITS = 32, 4, (512, 4096), range(1, 33)
+PERIOD, CORNER, SAVED_KS, SPLITS = 32, 4, (512, 4096), range(1, 65)
 SHAPES = [(m, *nk) for m in (1, 16, 128, 1024, 4096) for nk in ((1536, 512), (128, 4096), (4096, 4096), (4096, 14336))]
 
 
@@ -116,7 +116,8 @@ def corner(record, size):
 def emulated(record, split_k):
     a, b, options = record["a"], record["b"], record["options"] | {"gpu": "h100", "split_k": split_k}
     if record["call"] == "matmul":
-        return bt.matmul(a, b, **options).astype(record["d"].dtype)
+        rounding = "nearest_even" if options["inputs"] == "tf32" else None
+        return bt.matmul(a, b, input_rounding=rounding, **options).astype(record["d"].dtype)
     return bt.scaled_mm(a, b, record["scale_a"], record["scale_b"], bias=record.get("bias"), **options)
 
 

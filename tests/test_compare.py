@@ -53,8 +53,8 @@ def test_rows_say_how_each_gpu_copes(run, folder):
     assert [(row["dtype"], row["weight_only"], row["evidence"]) for row in rows] == [
         ("fp16", True, "captured"),
         ("fp16", True, "captured"),
-        ("bf16", False, "published"),
-        ("bf16", True, "published"),
+        ("bf16", False, "captured"),
+        ("bf16", True, "captured"),
         ("bf16", False, "assumed"),
         ("bf16", False, "assumed"),
     ]

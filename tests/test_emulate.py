@@ -62,7 +62,7 @@ def test_every_product_of_a_model_is_emulated(name, count, mode):
     before = model(x).logits
     with bt.emulate(model, recipe="fp16", gpu="h100") as run, mode():
         y = model(x).logits
-    assert (run.emulated, run.escaped, run.unused_rules, run.evidence) == (count, {}, [], "published")
+    assert (run.emulated, run.escaped, run.unused_rules, run.evidence) == (count, {}, [], "captured")
     assert 0 < error(y, before) < 5e-3
     assert torch.equal(model(x).logits, before)
     assert not any("forward" in vars(module) for module in model.modules())

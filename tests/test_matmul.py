@@ -137,7 +137,7 @@ def test_scaled_mm_with_row_scales_and_a_bias():
     rows, columns, bias = RNG.random((5, 1), F), RNG.random((1, 7), F), RNG.random(7, F)
     total = bt.matmul(A8, B8, gpu="h100", promote_every=128)
     d = bt.scaled_mm(A8, B8, rows, columns, gpu="h100_pcie", bias=bias)
-    assert_same_bits(d, (total * rows * columns + bias).astype(ml_dtypes.bfloat16))
+    assert_same_bits(d, (total * columns * rows + bias).astype(ml_dtypes.bfloat16))
 
 
 def test_scaled_mm_splits_into_consecutive_tiles_on_hopper():
@@ -170,7 +170,7 @@ def test_gpu_names(name, gpu):
 
 def test_evidence_is_told():
     assert bt.datapath("b200", "nvfp4").evidence == "captured"
-    assert bt.datapath("h100", "bf16").evidence == "published"
+    assert bt.datapath("mi300x", "bf16").evidence == "published"
     assert replace(bt.datapath("a100", "bf16"), align_bits=20).evidence == "assumed"
     for call in (
         lambda: bt.matmul(A8, B8, gpu="b300"),

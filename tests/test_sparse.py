@@ -98,7 +98,7 @@ def test_a_gpu_without_sparsity_multiplies_the_zeros():
 
 def test_unmeasured_sparsity_is_told():
     with pytest.warns(bt.BittrueWarning, match="sparse instructions"):
-        bt.matmul(bt.sparsify(W, prune=True), X, gpu="h100", inputs="bf16")
+        bt.matmul(bt.sparsify(W, prune=True), X, gpu="l40s", inputs="bf16")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,6 @@ def test_refusals(call, words):
 @pytest.mark.parametrize(
     ("instruction", "terms"), [("mma.sp.m16n8k16", 8), ("mma.sp.m16n8k32", 16), ("mma.m16n8k16", 16)]
 )
-@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 def test_a_sparse_shape_counts_the_dense_operands_k(instruction, terms):
     sparse, dp = bt.sparsify(W, prune=True), bt.Datapath("bf16", terms=terms, floor=-133)
     d = bt.matmul(sparse, X, gpu="h100", inputs="bf16", instruction=instruction)

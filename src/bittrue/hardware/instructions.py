@@ -58,6 +58,7 @@ _TOOLBOX = CAPTURED, "vectors of Khattak and Mikaitis [4]"
 _MIRROR = CAPTURED, "tensor-mirror's runs [6]"
 _TCGEN05 = CAPTURED, "a few dozen B200 vectors [5]"
 _DING = CAPTURED, "RTX 4060 recordings [8]"
+_H100 = CAPTURED, "our own runs on an H100"
 _MMASIM = PUBLISHED, "MMA-Sim [2]"
 _PANTHEON = PUBLISHED, "pantheonsim [7]"
 _EXACT = PUBLISHED, "integer sums are exact [5]"
@@ -119,7 +120,7 @@ _CUDA_CORES = [
 ]
 _MMA_INT4 = _integer("mma", _shapes("m16n8", 64, 32) | _shapes("m8n8", 32), _INT4)
 _WMMA_INT4 = _integer("wmma", _shapes("m8n8", 32), _INT4)
-_LATER_M8N8K4 = _scalar_m8n8k4((PUBLISHED, "scalar code from sm_80 on; captured on A100 only [6]"))
+_LATER_M8N8K4 = _scalar_m8n8k4((PUBLISHED, "scalar code from sm_80 on; captured on A100 [6] and H100"))
 _LATER_FP64 = _fp64(_M8N8K4 | _shapes("m16n8", 4, 8, 16))
 
 VOLTA = [
@@ -155,17 +156,18 @@ ADA = [
     *_CUDA_CORES,
 ]
 HOPPER = [
-    *_fused("wgmma", {"k16": 16}, _FP16, _HOPPER, _MMASIM, _MMASIM),
-    *_fused("wgmma", {"k16": 16}, _BF16, _HOPPER, _MMASIM),
-    *_fused("wgmma", {"k8": 8}, _TF32, _HOPPER_TF32, _MMASIM),
-    *_fused("wgmma", {"k32": 32}, _FP8, (32, 13, -133), (PUBLISHED, "[2][8]; captured with c = 0 only [4]"), _MMASIM),
+    *_fused("wgmma", {"k16": 16}, _FP16, _HOPPER, _H100, _H100),
+    *_fused("wgmma", {"k16": 16}, _BF16, _HOPPER, _H100),
+    *_fused("wgmma", {"k8": 8}, _TF32, _HOPPER_TF32, _H100),
+    *_fused("wgmma", {"k32": 32}, _FP8, (32, 13, -133), _H100, _H100),
     *_integer("wgmma", {"k32": 32}, _INT8),
-    *_warp_level(_HOPPER, 8, _TOOLBOX, _MMASIM, _TOOLBOX),
-    *_fp8_through_fp16((PUBLISHED, "Khattak and Mikaitis [3]"), _TOOLBOX),
+    *_warp_level(_HOPPER, 8, _H100, _H100, _H100),
+    *_fp8_through_fp16(_H100, _H100),
     *_LATER_M8N8K4,
     *_LATER_FP64,
     *_CUDA_CORES,
 ]
+HOPPER = [replace(row, known=_H100) for row in HOPPER]  # the rows that it shares with others too
 BLACKWELL = [
     *_fused("tcgen05", {"k16": 16}, _FP16, _HOPPER, _TCGEN05, _MMASIM),
     *_fused("tcgen05", {"k16": 16}, _BF16, _HOPPER, _TCGEN05),
@@ -202,7 +204,7 @@ def sparse_evidence(architecture: str, row: Instruction) -> Known | None:
     tensor_core = row.datapath.kind != "fma" and not row.datapath.c_last
     if not tensor_core or row.family in ("wmma", "mfma") or architecture in ("volta", "turing"):
         return None
-    if row.known[0] == ASSUMED or row.datapath.kind == "integer":
+    if row.known[0] == ASSUMED or row.known == _H100 or row.datapath.kind == "integer":
         return row.known
     if row.family == "tcgen05":
         return PUBLISHED, "tcgen05.mma.sp, measured on B200 [5]"

@@ -123,8 +123,10 @@ def _select(
         if k and sums and family in ("", row.family) and not any(extra) and (path.kind == "integer" or not saturate):
             path = _variant(row, (element_of(pair[0]), element_of(pair[1])), k)
             path = replace(path, saturate=saturate or path.saturate, sparsity=sparsity)
-            if saturate and row.family not in ("tcgen05", "own"):
-                return path.known_by(ASSUMED, "satfinite is taken to clamp once an instruction, as tcgen05 does")
+            if saturate and row.family not in ("tcgen05", "own") and gpu.architecture != "hopper":
+                return path.known_by(
+                    ASSUMED, "satfinite is taken to clamp once an instruction, as on Hopper and in tcgen05"
+                )
             return path.known_by(*row.known)
     return None
 
