@@ -19,7 +19,7 @@ from bittrue.nn.calibration.calibrate import calibrate as calibrate
 from bittrue.nn.fixed import ATTRIBUTE, Fixed, standing_in
 from bittrue.nn.intercept import Interceptor
 from bittrue.nn.products import Products
-from bittrue.nn.run import Run
+from bittrue.nn.run import Run, escape_notes
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.recipes.recipe import Recipe
 
@@ -74,10 +74,7 @@ class Emulation:
 
     def caveats(self) -> list[str]:
         found = list(dict.fromkeys(filter(None, (assumption(self.gpu, dp) for dp in self.run.datapaths))))
-        if self.run.escaped:
-            places = [*list(self.run.escaped)[:3], *(["..."] if len(self.run.escaped) > 3 else [])]
-            found.append(f"{self.run.escaped.total()} products escaped, and ran natively: {', '.join(places)}.")
-        return found
+        return found + escape_notes(self.run.escaped)
 
 
 def needs_calibration(recipe: Recipe) -> bool:

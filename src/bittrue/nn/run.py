@@ -43,3 +43,9 @@ class Run:
         lines += [f"escaped: {place} ({count})" for place, count in self.escaped.items()]
         lines += [f"unused rule: {rule}" for rule in self.unused_rules]
         return "\n".join(lines + self.notes)
+
+
+def escape_notes(escaped: Counter[str]) -> list[str]:
+    """One sentence, or none if nothing escaped."""
+    places = [*list(escaped)[:3], *(["..."] if len(escaped) > 3 else [])]
+    return [f"{escaped.total()} products escaped, and ran natively: {', '.join(places)}."] if escaped else []
