@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from bittrue import cli
 from bittrue.kernels.target import targets
+from bittrue.models.store import Store
 from bittrue.models.text import EVALUATION
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
@@ -33,7 +35,8 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _fresh_kernel_cache(tmp_path_factory):
+def _fresh_cache(tmp_path_factory):
+    """For kernels and results."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BITTRUE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
@@ -57,9 +60,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """Calls the command line. Gives what it printed, or for status 2 its one message."""
+    """Calls the command line. Gives what it printed, or for status 2 its one message.
 
-    def call(*arguments, status=0):
+    The store starts empty unless `resume` is set, so that no result stands in for the work that a test means to see.
+    """
+
+    def call(*arguments, status=0, resume=False):
+        if not resume:
+            shutil.rmtree(Store().folder, ignore_errors=True)
         monkeypatch.setattr(sys, "argv", ["bittrue", *map(str, arguments)])
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:

@@ -12,7 +12,7 @@ import transformers as hf
 
 import bittrue as bt
 from bittrue.models import text
-from bittrue.models.metrics import Tally, student_t95
+from bittrue.models.metrics import Expected, Tally, student_t95
 
 PROSE = text.EVALUATION.read_text(encoding="utf-8")
 QUICK = ("--tokens", "128", "--window", "32")
@@ -146,7 +146,7 @@ def test_a_recipe_file_saved_on_windows(run, folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"hidden_size": 65536, "num_hidden_layers": 99}, "will not fit in memory"),
+        ({"hidden_size": 1 << 20, "intermediate_size": 1 << 20}, "will not fit in memory"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"num_hidden_layers": 3}, "lacks 9 weights"),
         ({"quantization_config": {"quant_method": "other"}}, "quant_method is 'other'"),
@@ -210,5 +210,5 @@ def test_students_t(freedom, expected):
 
 def test_one_window_gives_no_interval():
     tally = Tally()
-    tally.add(torch.randn(5, 9), torch.randn(5, 9), torch.arange(5))
+    tally.add(Expected(torch.randn(5, 9), torch.arange(5)).score(torch.randn(5, 9)))
     assert (tally.kl > 0, tally.kl_ci95) == (True, None)

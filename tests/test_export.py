@@ -342,16 +342,16 @@ def test_nothing_is_overwritten_unasked(export, run, folder, tmp_path, monkeypat
 def test_an_export_that_stops_leaves_no_trace(stop, status, existing, export, folder, tmp_path, monkeypatch):
     if existing:
         export(folder, "mxfp4")
-    before, real = contents(tmp_path), files.save_file
+    before, real = contents(tmp_path), files._write_shard
 
-    def save(tensors, path, metadata):
-        real(tensors, path, metadata)
+    def save(path, *shard):
+        real(path, *shard)
         if path.name.startswith("1"):
             if stop is None:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             signal.raise_signal(stop)
 
-    monkeypatch.setattr(files, "save_file", save)
+    monkeypatch.setattr(files, "_write_shard", save)
     said = export(folder, "int8", "--force", "--shard-size", "50kB", status=status)
     assert stop or "No space left" in said
     assert contents(tmp_path) == before

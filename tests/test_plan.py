@@ -12,11 +12,11 @@ from conftest import SIZES
 import bittrue as bt
 from bittrue.hardware.devices import real_gpu
 from bittrue.models import plan as planning
-from bittrue.models.metrics import Tally
+from bittrue.models.metrics import Expected, Tally
 from bittrue.models.plan_options import Group, Option, candidates
 from bittrue.models.plan_solver import assign, total
 from bittrue.models.text import EVALUATION
-from bittrue.nn.sensitivity import Sensitivity
+from bittrue.nn.sensitivity import Meter, Sensitivity
 from bittrue.recipes import writing
 from bittrue.recipes.files import get_recipe
 from bittrue.textfiles import write_text
@@ -91,14 +91,14 @@ def test_the_estimate_is_near_the_measured_kl(config, module):
         hf.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False),
         torch.randint(400, (8, 64)),
     )
-    found, tally = Sensitivity(model, {"nvfp4": get_recipe("nvfp4")}), Tally()
+    found, meter, tally = Sensitivity(model), Meter(model, {"nvfp4": get_recipe("nvfp4")}), Tally()
     for ids in windows:
-        found.add(ids)
+        found.add(meter.measure({"input_ids": ids[None], "use_cache": False}))
         with bt.emulate(
             model, writing.mixed_recipe("one", {"nvfp4": [module], "fp32": ["a", "b"]}), gpu="ideal", dtype="fp32"
         ):
             logits = model(ids[None]).logits[0]
-        tally.add(logits, model(ids[None]).logits[0], ids)
+        tally.add(Expected(model(ids[None]).logits[0], ids).score(logits))
     assert found.kl(module, "nvfp4") == pytest.approx(tally.kl, rel=0.3)
 
 

@@ -1,8 +1,12 @@
 """The command line. Each command imports its heavy libraries only when it runs."""
 
 import io
+import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import cache
 
 import typer
 
@@ -16,6 +20,7 @@ from bittrue.cli.gpus import gpus
 from bittrue.cli.plan import plan
 from bittrue.cli.probe import probe
 from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.models.team import LostError, launched_as
 from bittrue.report.output import say
 
 app = typer.Typer(
@@ -34,12 +39,23 @@ app.add_typer(cost.app, name="cost")
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
+    helping = launched_as()[0] > 0 and sys.argv[1:2] in (["compare"], ["plan"])
+    warn_once = cache(lambda message: say(f"Warning: {message}", "yellow", error=True))
     with warnings.catch_warnings():
         warnings.simplefilter("default", BittrueWarning)
-        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow", error=True)
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
-            app(prog_name="bittrue")
+            with _silenced() if helping else nullcontext():
+                app(prog_name="bittrue")
         except (BittrueError, MemoryError) as error:
             reason = error if isinstance(error, BittrueError) else "Out of memory; use a smaller model or input."
-            say(f"Error: {reason}", "red", error=True)
+            if not helping or (isinstance(error, LostError) and os.environ.get("LOCAL_RANK", "0") == "0"):
+                say(f"Error: {reason}", "red", error=True)
             sys.exit(2)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The first worker speaks for all."""
+    with open(os.devnull, "w", errors="ignore") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        yield

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.model_options import Calibration, TrustRemoteCode
+from bittrue.cli.model_options import Calibration, Stream, TrustRemoteCode
 from bittrue.cli.options import Json
 from bittrue.errors import BittrueError
 from bittrue.recipes.files import get_recipe
@@ -21,6 +21,7 @@ def export(
     calibration: Calibration = None,
     shard_size: Annotated[str, typer.Option(help="The most that one file of weights holds.")] = "5GB",
     overwrite: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    stream: Stream = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
@@ -38,7 +39,8 @@ def export(
     check_target(target, overwrite)
     check_readable(text := calibration or CALIBRATION)
     with progress_bar() as progress:
-        result = exporting.export(Source(model, trust_remote_code), chosen, text, target, overwrite, limit, progress)
+        source = Source(model, trust_remote_code)
+        result = exporting.export(source, chosen, text, target, overwrite, limit, progress, stream)
     (print_json if as_json else print_export)(result)
 
 

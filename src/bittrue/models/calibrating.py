@@ -9,7 +9,7 @@ import torch
 
 from bittrue.errors import BittrueError
 from bittrue.models import text
-from bittrue.models.loading import Source
+from bittrue.models.loading import Source, inputs_for
 from bittrue.nn.calibration.calibrate import Progress as Progress
 from bittrue.nn.emulate import calibrate, needs_calibration
 from bittrue.nn.fixed import Fixed
@@ -27,17 +27,28 @@ def calibration_windows(source: Source, path: Path, window: int | None = None) -
     return found
 
 
+def working_bytes(recipe: Recipe) -> int:
+    """Roughly, for each parameter of the block that is being calibrated: its inputs, a Hessian, and scaled copies."""
+    return 16 if any(rule.methods for rule in recipe.rules) else 0
+
+
 class Calibrator:
     """Reads the text at once, so that a bad one is refused before the model is loaded."""
 
     def __init__(self, source: Source, path: Path, recipes: Iterable[Recipe]) -> None:
+        # MKL picks its own number of threads until one is set, and every command must get the same codes.
+        torch.set_num_threads(torch.get_num_threads())
         # Without data, a few tokens are enough to find the layers.
         self._windows = calibration_windows(source, path) if any(map(needs_calibration, recipes)) else [[5, 6, 7]]
         self._done: dict[Recipe, Fixed] = {}
 
+    def identity(self, recipe: Recipe) -> list[list[int]]:
+        """The tokens that this recipe's results depend on."""
+        return self._windows if needs_calibration(recipe) else []
+
     def with_weights(self, model: Any, recipe: Recipe, progress: Progress) -> Fixed:
         if (nameless := replace(recipe, name="")) not in self._done:
-            batches = [{"input_ids": torch.tensor([ids]), "use_cache": False} for ids in self._windows]
+            batches = [inputs_for(model, ids) for ids in self._windows]
             self._done[nameless] = calibrate(model, recipe, batches, progress)
         return replace(self._done[nameless], recipe=recipe)
 

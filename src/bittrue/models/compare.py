@@ -1,21 +1,27 @@
 """Each recipe on each GPU against the float32 model, one window at a time."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from bittrue.cost.summary import INPUT_LEN, OUTPUT_LEN, speed_on_one_gpu
-from bittrue.errors import BittrueError
+from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.models import text
-from bittrue.models.calibrating import Progress, calibration_windows
+from bittrue.models.calibrating import Calibrator, Progress, calibration_windows
 from bittrue.models.lineup import Candidate, Lineup
-from bittrue.models.loading import Source
-from bittrue.models.metrics import Tally
-from bittrue.nn.emulate import Emulation, needs_calibration
+from bittrue.models.loading import Source, inputs_for
+from bittrue.models.metrics import Expected
+from bittrue.models.records import distinct, row_of, take_record, tally_of
+from bittrue.models.store import digest
+from bittrue.models.work import Result, Work
+from bittrue.nn.emulate import needs_calibration
 from bittrue.recipes.recipe import Recipe
 
 VERSION = 1  # of the result's layout
@@ -33,32 +39,30 @@ class Sample:
 
 
 def compare(
-    source: Source, candidates: list[Candidate], sample: Sample, progress: Progress, original: Source | None = None
+    source: Source,
+    candidates: list[Candidate],
+    sample: Sample,
+    work: Work,
+    progress: Progress,
+    original: Source | None = None,
 ) -> dict[str, Any]:
     lineup, (tokens, window) = Lineup(source, candidates, original), sample_sizes(source, sample)
-    lineup.load(sample.calibration, window, progress)
-    done, passes = 0, -(-(tokens - 1) // window) * (1 + len(candidates))
+    calibrator = lineup.prepare(sample.calibration, window, work.placement)
+    read = partial(text.windows, sample.evaluation, source.tokenizer, tokens, window)
+    windows = [digest(source.check_ids(ids)) for ids in read()]
+    own, both = work.key([lineup.reference], "float32"), (source, lineup.reference)
+    heads = {each: work.key(both, each.identity, calibrator.identity(each.recipe)) for each in candidates}
+    keys = {each: [digest(head, ids) for ids in windows] for each, head in heads.items()}
+    own_keys = [digest(own, ids) for ids in windows]
 
-    def logits_of(model: Any, ids: list[int], what: str) -> Any:
-        nonlocal done
-        progress(what, done, passes)
-        done += 1
-        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+    def compute(mine: set[str]) -> Iterator[tuple[str, Result]]:
+        yield from _evaluate(lineup, calibrator, read(), own_keys, keys, mine, work.watched(progress))
 
-    reference = Tally()
-    with torch.no_grad():
-        for ids in text.windows(sample.evaluation, source.tokenizer, tokens, window):
-            source.check_ids(ids)
-            expected, targets = logits_of(lineup.original, ids, "float32"), torch.tensor(ids)
-            reference.add(expected, expected, targets)
-            if not math.isfinite(reference.surprise):
-                raise BittrueError(f"{lineup.reference.name} predicts NaN even in float32; use a sound checkpoint.")
-            for candidate in candidates:
-                with candidate.running() as model:
-                    logits = logits_of(model, ids, str(candidate))
-                candidate.tally.add(logits, expected, targets)
-                del logits
-    progress("done", passes, passes)
+    results = work.share(_in_order(keys), compute, also=own_keys)
+    reference = tally_of([results[key] for key in own_keys])
+    records = {each: [results[key] for key in keys[each]] for each in candidates}
+    for message in distinct([found[0] for found in records.values()], "warnings"):
+        warnings.warn(message, BittrueWarning, stacklevel=2)
     return {
         "version": VERSION,
         "model": source.name,
@@ -66,8 +70,61 @@ def compare(
         "windows": reference.windows,
         "reference": lineup.about_reference()
         | {"perplexity": reference.perplexity, "weight_bytes": 4 * lineup.reference.parameters},
-        "rows": [_row(candidate) for candidate in candidates],
+        "rows": [row_of(each, records[each], source) for each in candidates],
     }
+
+
+def _in_order(keys: dict[Candidate, list[str]]) -> Iterator[str]:
+    """Neighbours go to one worker. So a window's tasks lie together, to share the reference's pass; but a recipe with
+    a method such as GPTQ lies apart, so that few workers calibrate it."""
+    groups: dict[Recipe | None, list[list[str]]] = {}
+    for candidate, own in keys.items():
+        tuned = any(rule.methods for rule in candidate.recipe.rules)
+        groups.setdefault(candidate.recipe if tuned else None, []).append(own)
+    return (key for group in groups.values() for window in zip(*group, strict=True) for key in window)
+
+
+def _evaluate(
+    lineup: Lineup,
+    calibrator: Calibrator,
+    windows: Iterator[list[int]],
+    own_keys: list[str],
+    keys: dict[Candidate, list[str]],
+    mine: set[str],
+    progress: Progress,
+) -> Iterator[tuple[str, Result]]:
+    """The results of the keys in `mine`, and the reference's own in the windows that those need."""
+    tasks: dict[int, list[Candidate]] = {}  # by window
+    for place, own in enumerate(own_keys):
+        due = {keys[each][place]: each for each in keys if keys[each][place] in mine}
+        if due or own in mine:
+            tasks[place] = list(due.values())
+            mine -= {own, *due}  # A text may repeat itself.
+    lineup.attach([each for each in keys if any(each in due for due in tasks.values())], calibrator, progress)
+    done, passes = 0, sum(1 + len(due) for due in tasks.values())
+
+    @torch.no_grad()
+    def logits_of(model: Any, ids: list[int], what: str) -> Tensor:
+        nonlocal done
+        progress(what, done, passes)
+        done += 1
+        logits: Tensor = model(**inputs_for(model, ids)).logits[0]
+        return logits
+
+    for place, ids in enumerate(windows):
+        if place not in tasks:
+            continue
+        expected = Expected(logits_of(lineup.original, ids, "float32"), torch.tensor(ids))
+        if not math.isfinite(expected.own_score[1]):
+            raise BittrueError(f"{lineup.reference.name} predicts NaN even in float32; use a sound checkpoint.")
+        yield own_keys[place], {"score": expected.own_score}
+        for candidate in tasks[place]:
+            with candidate.running() as model:
+                logits = logits_of(model, ids, str(candidate))
+            yield keys[candidate][place], take_record(candidate, expected.score(logits), lineup.source)
+            del logits
+        del expected
+    progress("done", passes, passes)
 
 
 def check_apart(source: Source, recipes: list[Recipe], sample: Sample) -> None:
@@ -89,49 +146,3 @@ def sample_sizes(source: Source, sample: Sample) -> tuple[int, int]:
         needed = f"--tokens {wanted}" if sample.tokens else f"one window of {window}"
         raise BittrueError(f"{name} has {found} tokens, too few for {needed}; give a longer --text, or lower --tokens.")
     return found, window
-
-
-def _row(candidate: Candidate) -> dict[str, Any]:
-    model, emulation, tally = candidate.model, candidate.emulation, candidate.tally
-    run, notes = emulation.run, candidate.notes
-    if not math.isfinite(tally.surprise):
-        notes.append("The logits hold NaN or infinity: something overflowed.")
-    layers = [weight for weight in run.weights.values() if weight.op == "linear"] or list(run.weights.values())
-    return {
-        "recipe": candidate.recipe.name,
-        "gpu": candidate.gpu_name,
-        "dtype": candidate.dtype.name,
-        "perplexity": tally.perplexity,
-        "kl": tally.kl,
-        "kl_ci95": tally.kl_ci95,
-        "top1": tally.top1,
-        "bits_per_weight": sum(w.elements * w.bits for w in layers) / max(1, sum(w.elements for w in layers)),
-        "weight_bytes": _weight_bytes(model, candidate, emulation),
-        "evidence": run.evidence,
-        "weight_only": any(note.startswith("weight-only") for note in run.notes),
-        "emulated": run.emulated,
-        "escaped": run.escaped.total(),
-        "notes": notes,
-        "estimate": _estimate(model, candidate) if emulation.gpu else None,
-    }
-
-
-def _estimate(model: Any, candidate: Candidate) -> dict[str, Any]:
-    """Speed and energy on the real GPU; or, under "refusal", why the cost model cannot say."""
-    try:
-        speed = speed_on_one_gpu(
-            model.config.to_dict(), candidate.gpu, replace(candidate.recipe, dtype=candidate.dtype)
-        )
-    except BittrueError as error:
-        return {"refusal": str(error)}
-    return asdict(speed) | {"input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
-
-
-def _weight_bytes(model: Any, candidate: Candidate, emulation: Emulation) -> int:
-    """The whole model as it would be stored. A quantised head that is tied to the embedding is a second copy."""
-    wide, bits = 16 if candidate.dtype.bits == 16 else 32, 0.0
-    for name, parameter in model.named_parameters():
-        each = stored.bits if (stored := emulation.run.weights.get(name)) else wide
-        tied = each != wide and parameter is model.get_input_embeddings().weight
-        bits += parameter.numel() * (each + wide * tied)
-    return round(bits / 8)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.errors import BittrueError
-from bittrue.models.calibrating import WINDOW, Calibrator, Progress
+from bittrue.models.calibrating import WINDOW, Calibrator, Progress, working_bytes
 from bittrue.models.checkpoints import files
 from bittrue.models.checkpoints.holding import Formats, quantised_layers
 from bittrue.models.checkpoints.writing import Writer
-from bittrue.models.lineup import check_memory
 from bittrue.models.loading import Source
+from bittrue.models.memory import Placement
 from bittrue.recipes.recipe import Recipe
 
 VERSION = 1  # of the result's layout
@@ -24,14 +24,15 @@ def export(
     overwrite: bool,
     shard_bytes: int,
     progress: Progress,
+    stream: bool | None = None,
 ) -> dict[str, Any]:
     if any(Path(given).expanduser().resolve().is_relative_to(target) for given in (source.name, calibration)):
         raise BittrueError(f"{target} holds this command's own input; give -o a new folder.")
     chosen = quantised_layers(source.skeleton, recipe)
     tokenizer, calibrator = source.tokenizer, Calibrator(source, calibration, [recipe])
-    check_memory(source, 4 + 1 + 2, WINDOW)  # the model, its codes, and a shard
-    _check_room(source, chosen, target)
-    model = source.load()
+    streamed = Placement(stream=stream).streams([source], WINDOW, 1, 1 + working_bytes(recipe))
+    _check_room(source, chosen, target, shard_bytes)
+    model = source.load(streamed=streamed)
     writer = Writer(model, calibrator.with_weights(model, recipe, progress), chosen, source.saved_as)
     progress("writing", 0, 1)
     with files.staged(target, overwrite) as folder:
@@ -54,9 +55,10 @@ def export(
     }
 
 
-def _check_room(source: Source, chosen: dict[str, Formats], target: Path) -> None:
+def _check_room(source: Source, chosen: dict[str, Formats], target: Path, shard_bytes: int) -> None:
     weights = source.skeleton.named_parameters()
     least = sum(w.numel() * (chosen[key][0].bits_per_element if key in chosen else 16) / 8 for key, w in weights)
+    least += min(least, shard_bytes)  # A shard is on the disk twice while it is put in order.
     free = shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free
     if least > free:
         raise BittrueError(

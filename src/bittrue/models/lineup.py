@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ from bittrue.formats.elements import Format
 from bittrue.formats.schemes import element_of
 from bittrue.hardware.devices import get_device
 from bittrue.hardware.lookup import supports
-from bittrue.models.calibrating import Calibrator, Progress
-from bittrue.models.loading import Source, free_memory
-from bittrue.models.metrics import Tally
+from bittrue.models.calibrating import Calibrator, Progress, working_bytes
+from bittrue.models.loading import Source
+from bittrue.models.memory import Placement
 from bittrue.nn.emulate import Emulation
 from bittrue.nn.fixed import ATTRIBUTE, Fixed
+from bittrue.nn.paging import pager_of
 from bittrue.nn.routes import route, usual_dtype
 from bittrue.recipes.recipe import RECIPES, Recipe, Rule
-from bittrue.textfiles import is_toml_path
+from bittrue.textfiles import is_toml_path, open_text
 
 _AUTOCAST: dict[Format, torch.dtype] = {el.BF16: torch.bfloat16, el.FP16: torch.float16}
 _STORED = RECIPES["w8a16"]  # stands for a checkpoint's recipe until that is loaded; none takes more memory
@@ -32,20 +34,32 @@ class Candidate:
     model: Any
     emulation: Emulation
 
-    def __init__(self, recipe: Recipe | None, gpu: str, dtype: Format | None) -> None:
-        """With no recipe, it is a quantised checkpoint as it is stored."""
-        chip = get_device(gpu)
-        self.recipe, self.stored, self.gpu, self.tally = recipe or _STORED, recipe is None, gpu, Tally()
+    def __init__(self, recipe: Recipe | str, gpu: str, dtype: Format | None) -> None:
+        """With a name in place of a recipe, it is the quantised checkpoint of that name, as it is stored."""
+        self.chip = chip = get_device(gpu)
+        self.recipe, self.name = (_STORED, recipe) if isinstance(recipe, str) else (recipe, recipe.name)
+        self.stored, self.gpu = isinstance(recipe, str), gpu
+        self.warnings: list[str] = []  # that its calibration gave
         self.gpu_name = Path(gpu).stem if is_toml_path(gpu) else gpu
         self.dtype = dtype or self.recipe.dtype or usual_dtype(chip)
         if not (dtype or chip is None or supports(chip, (self.dtype, self.dtype))):
             self.dtype = usual_dtype(chip)
         routes = [route(rule, chip, self.dtype, fallback=True) for rule in (*self.recipe.rules, Rule())]
-        # Roughly, for its copy of the weights.
-        self.bytes_per_parameter = max(element_of(way.stored[1]).bits for way in routes[:-1]) / 8 + 0.5
+        # Roughly, for its copy of the weights, and for the codes that calibration chose.
+        copies = 1 + any(rule.methods for rule in self.recipe.rules)
+        self.bytes_per_parameter = copies * max(element_of(way.stored[1]).bits for way in routes[:-1]) / 8 + 0.5
 
     def __str__(self) -> str:
-        return f"{self.recipe.name} on {self.gpu_name}"
+        return f"{self.name} on {self.gpu_name}"
+
+    @property
+    def identity(self) -> list[str]:
+        """All of it that bears on its results: what its files say, and not what the recipe is called."""
+        described = [str(self.chip), repr(self.dtype), "" if self.stored else repr(replace(self.recipe, name=""))]
+        if is_toml_path(self.gpu):
+            with open_text(Path(self.gpu)) as file:
+                described.append(file.read())
+        return described
 
     @property
     def notes(self) -> list[str]:
@@ -53,19 +67,22 @@ class Candidate:
 
     def attach(self, model: Any, fixed: Fixed | None) -> None:
         self.model, self.recipe = model, fixed.recipe if fixed else self.recipe
+        self.warnings = fixed.warnings if fixed else []
         self.emulation = Emulation(model, self.recipe, self.gpu, self.dtype, fallback=True, fixed=fixed)
 
     @contextmanager
     def running(self) -> Iterator[Any]:
         narrow = _AUTOCAST.get(self.dtype)
-        with self.emulation.active(), torch.autocast("cpu", narrow, enabled=narrow is not None):
+        if pager := pager_of(self.model):  # A block's quantised weights go when the block does.
+            pager.on_release = self.emulation.products.forget_weights
+        with self.emulation.active(), torch.autocast(self.model.device.type, narrow, enabled=narrow is not None):
             yield self.model
         if self.emulation.run.unused_rules and not self.stored:  # A checkpoint may hold layers that text never runs.
             raise BittrueError(self.emulation.unused_rules()[0])
 
 
 def candidates_for(source: Source, recipes: list[Recipe], gpus: list[str], dtype: Format | None) -> list[Candidate]:
-    entries = [None, *recipes] if source.dialect else [*recipes]
+    entries: list[Recipe | str] = [Path(source.name).name, *recipes] if source.dialect else [*recipes]
     return [Candidate(recipe, gpu, dtype) for gpu in gpus for recipe in entries]
 
 
@@ -75,6 +92,9 @@ class Lineup:
     def __init__(self, source: Source, candidates: list[Candidate], reference: Source | None) -> None:
         """A quantised checkpoint runs as it is stored, and any recipes then apply to its reference."""
         self.source, self.candidates, self.reference = source, candidates, reference or source
+        self._plain = self.reference if source.dialect else source  # which the recipes apply to
+        self._device, self._streamed = "cpu", False
+        self._loaded: dict[Source, Any] = {}
         if self.reference.dialect and not all(candidate.stored for candidate in candidates):
             raise BittrueError(
                 f"{source.name} is quantised already, and runs as it is stored. Leave the recipe out, or give "
@@ -93,28 +113,30 @@ class Lineup:
         return {"model": self.reference.name, "dequantized": self.reference.dialect is not None}
 
     def load(self, calibration: Path, window: int, progress: Progress) -> None:
-        plain = self.reference if self.source.dialect else self.source
-        calibrator = Calibrator(plain, calibration, (each.recipe for each in self.candidates))
-        models = dict.fromkeys((self.source, self.reference))
-        check_memory(self.source, 4 * len(models) + sum(each.bytes_per_parameter for each in self.candidates), window)
-        loaded = {source: source.load() for source in models}
-        self.original = loaded[self.reference]
-        for candidate in self.candidates:
+        """Every candidate, in memory."""
+        self.attach(self.candidates, self.prepare(calibration, window, Placement(stream=False)), progress)
+
+    def prepare(self, calibration: Path, window: int, placement: Placement) -> Calibrator:
+        """Refuse a bad text, or a model that is too large, before any weight is fetched."""
+        calibrator = Calibrator(self._plain, calibration, (each.recipe for each in self.candidates))
+        sources = list(dict.fromkeys((self.source, self.reference)))
+        copies = [each.bytes_per_parameter for each in self.candidates]
+        working = max(working_bytes(each.recipe) for each in self.candidates)
+        self._streamed = placement.streams(sources, window, sum(copies), max(copies) + working)
+        self._device = placement.device
+        return calibrator
+
+    def attach(self, candidates: list[Candidate], calibrator: Calibrator, progress: Progress) -> None:
+        """Load the reference, and whatever these candidates need."""
+        self.original = self._model(self.reference)
+        for candidate in candidates:
             if candidate.stored:
-                candidate.attach(loaded[self.source], getattr(loaded[self.source], ATTRIBUTE))
+                candidate.attach(self._model(self.source), getattr(self._model(self.source), ATTRIBUTE))
             else:
-                candidate.attach(loaded[plain], calibrator.for_emulation(loaded[plain], candidate.recipe, progress))
+                model = self._model(self._plain)
+                candidate.attach(model, calibrator.for_emulation(model, candidate.recipe, progress))
 
-
-def check_memory(source: Source, bytes_per_parameter: float, window: int) -> None:
-    config = source.config.get_text_config()
-    working = (
-        4 * window * (3 * getattr(config, "vocab_size", 0) + 3 * window * getattr(config, "num_attention_heads", 0))
-    )
-    needed = source.parameters * bytes_per_parameter + working
-    if needed > (free := free_memory()):
-        raise BittrueError(
-            f"{source.name} will not fit in memory: its {source.parameters / 1e9:.3g} billion parameters need about "
-            f"{needed / 1e9:.0f} GB for this, and {free / 1e9:.0f} GB is free. "
-            "Choose a smaller model; or, to compare, take fewer recipes at a time or lower --window."
-        )
+    def _model(self, source: Source) -> Any:
+        if source not in self._loaded:
+            self._loaded[source] = source.load(self._device, self._streamed)
+        return self._loaded[source]

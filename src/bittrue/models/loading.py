@@ -1,6 +1,8 @@
 """Opening a causal language model, or saying in one message why that cannot be done."""
 
 import copy
+import hashlib
+import inspect
 import json
 import logging
 import os
@@ -11,7 +13,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
@@ -19,13 +20,19 @@ from huggingface_hub import is_offline_mode, snapshot_download
 from torch import Tensor
 
 from bittrue.errors import BittrueError
-from bittrue.models.checkpoints import reading
+from bittrue.models.checkpoints import files, reading
 from bittrue.models.checkpoints.dialects import Dialect, dialect_of
+from bittrue.models.store import digest
+from bittrue.models.streaming import Checkpoint
+from bittrue.nn.paging import hollow, is_hollow
 from bittrue.textfiles import read_json
 
 _QUANTISER_TENSOR = re.compile(
     r"(weight|input|output|activation|quant|global|\.[qkv]|\.kv)_scale|[._]scales$|_(zero_point|g_idx|amax|packed)$"
 )
+_WEIGHTS = (files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers looks
+_SETTINGS = ("config.json", "hf_quant_config.json", files.RECORD, "adapter_config.json", "adapter_model.safetensors")
+_ALIGNMENT = 64  # bytes, as torch allocates
 
 
 def load(model: str | Path, *, trust_remote_code: bool = False) -> Any:
@@ -69,9 +76,10 @@ class Source:
             raise BittrueError(f"{self.name} has no usable tokenizer; save one there with tokenizer.save_pretrained.")
         return found
 
-    def check_ids(self, ids: list[int]) -> None:
+    def check_ids(self, ids: list[int]) -> list[int]:
         if max(ids) >= self.skeleton.get_input_embeddings().num_embeddings:
             raise BittrueError(f"The tokenizer of {self.name} has more tokens than the model; save the right one.")
+        return ids
 
     @property
     def longest_window(self) -> int | None:
@@ -107,16 +115,65 @@ class Source:
             config = copy.deepcopy(self.config)
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self._trust)
 
-    def load(self) -> Any:
-        """The model in float32."""
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Fetched, if they are the hub's."""
+        named = getattr(self.config, "transformers_weights", None)
+        with self._explained("weights"):
+            if not (first := next(filter(None, map(self._file, [named] if named else _WEIGHTS)), None)):
+                raise FileNotFoundError(f"there is no {named or files.WEIGHTS}")
+            if first.suffix != ".json":
+                return [first]
+            return list(map(Path, transformers.utils.hub.cached_files(self.name, files.shard_names(first))))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content of its weights, its settings and any code of its own."""
+        own = Path(inspect.getfile(type(self.skeleton))).parent.glob("*.py") if self.skeleton._auto_class else ()
+        found = []
+        with self._explained("weights"):
+            for path in (*self.weight_files, *filter(None, map(self._file, _SETTINGS)), *sorted(own)):
+                with path.open("rb") as file:
+                    found.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digest(found)
+
+    def _file(self, name: str) -> Path | None:
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = transformers.utils.cached_file(self.name, name, **lenient)
+        return Path(found) if found else None
+
+    def why_not_streamed(self) -> str | None:
+        if self.dialect:
+            return "it is quantised already"
+        return None if self.weight_files[0].suffix == ".safetensors" else "its weights are not safetensors"
+
+    def load(self, device: str = "cpu", streamed: bool = False) -> Any:
+        """The model in float32. If it is streamed, each block's matrices are read when that block runs."""
         folder = Path(self.name)
-        if self.dialect is None:
-            return self._built(folder, None)
-        if not folder.is_dir():
+        if streamed:
             with self._explained("weights"):
-                wanted = ["*.safetensors", "*.json"]
-                folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*"))
-        return reading.read(folder, self.name, self.dialect, partial(self._built, folder))
+                checkpoint = Checkpoint(self.skeleton, self.weight_files, self._check_finite)
+                model = self._built(folder, checkpoint.outline())
+                checkpoint.attach(model)
+        elif self.dialect is None:
+            model = self._built(folder, None)
+        else:
+            if not folder.is_dir():
+                with self._explained("weights"):
+                    wanted = ["*.safetensors", "*.json"]
+                    folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*"))
+            model = reading.read(folder, self.name, self.dialect, partial(self._built, folder))
+        model._apply(partial(_placed, device=device))
+        with torch.no_grad():
+            first, second = model(torch.tensor([[5, 6, 7], [5, 6, 8]], device=device), use_cache=False).logits[:, :2]
+        if streamed and first.isnan().any():
+            raise BittrueError(
+                f"{self.name} predicts NaN when it is streamed, perhaps because a block reads the weights of another; "
+                "pass --no-stream."
+            )
+        if (first - second).abs().max() > 1e-3 * first.abs().max():
+            raise self._not_causal("its predictions depend on later tokens")
+        return model
 
     def _built(self, folder: Path, tensors: dict[str, Tensor] | None) -> Any:
         """From these tensors, or else from its own files."""
@@ -132,6 +189,8 @@ class Source:
                     self.name, trust_remote_code=self._trust, **options
                 )
             else:  # transformers unties a head that is stored with other values than the embedding's
+                if type(self.skeleton.config) is not type(self.config):  # the language model of a larger one
+                    options["config"] = copy.deepcopy(self.config.get_text_config())
                 model, found = type(self.skeleton).from_pretrained(None, state_dict=tensors, **options)
         for key in sorted(found["unexpected_keys"]):
             if _QUANTISER_TENSOR.search(key) or (self.dialect and "scale" in key):
@@ -142,13 +201,13 @@ class Source:
         if missing := sorted(found["missing_keys"]):
             raise BittrueError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}; save it again whole.")
         for name, parameter in model.named_parameters():
-            if parameter.numel() and not torch.stack(parameter.aminmax()).isfinite().all():
-                raise BittrueError(f"The weight {name} of {self.name} holds NaN or infinity; use a sound checkpoint.")
-        with torch.no_grad():
-            first, second = (model(torch.tensor([[5, 6, last]]), use_cache=False).logits[0, :2] for last in (7, 8))
-        if (first - second).abs().max() > 1e-3 * first.abs().max():
-            raise self._not_causal("its predictions depend on later tokens")
+            if not is_hollow(parameter):
+                self._check_finite(name, parameter)
         return model
+
+    def _check_finite(self, name: str, weight: Tensor) -> None:
+        if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+            raise BittrueError(f"The weight {name} of {self.name} holds NaN or infinity; use a sound checkpoint.")
 
     def _not_causal(self, why: str) -> BittrueError:
         return BittrueError(f"{self.name} is not a causal language model: {why}. Use bt.emulate for other models.")
@@ -184,13 +243,16 @@ class Source:
         return f"Cannot load the {part} of {self.name}: {reason}. Check that its files are whole."
 
 
-def free_memory() -> int:
-    """Bytes, within a container's limit if there is one."""
-    free = int(psutil.virtual_memory().available)
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return free
+def inputs_for(model: Any, ids: list[int]) -> dict[str, Any]:
+    """The arguments that run one window, on the model's device."""
+    return {"input_ids": torch.tensor([ids], device=model.device), "use_cache": False}
+
+
+def _placed(tensor: Tensor, device: str) -> Tensor:
+    """A weight that is mapped from its file may start anywhere, and a BLAS may choose its kernel by that."""
+    if is_hollow(tensor) and tensor.is_floating_point() and tensor[(0,) * tensor.ndim].isnan():
+        return hollow(tensor.shape, device)
+    return tensor.to(device, copy=tensor.data_ptr() % _ALIGNMENT > 0)
 
 
 def quieten() -> None:

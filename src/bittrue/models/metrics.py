@@ -7,6 +7,38 @@ import torch
 from torch import Tensor
 
 _ROWS = 16  # predictions at a time, so that a large vocabulary stays in the cache
+Score = tuple[int, float, int, float]  # of one window: its predictions, surprise, agreements and divergence
+
+
+class Expected:
+    """The reference's predictions in one window, with all that the candidates have in common worked out once."""
+
+    def __init__(self, logits: Tensor, ids: Tensor) -> None:
+        """`logits` is [tokens, vocabulary]."""
+        self._size, self._next = len(ids) - 1, ids[1:, None].to(logits.device).split(_ROWS)
+        self._logs = [rows.float().log_softmax(-1) for rows in logits[:-1].split(_ROWS)]
+        self._chances, self._best = [p.exp() for p in self._logs], [_argmax(p) for p in self._logs]
+        self._impossible = any(p.amin() == -math.inf for p in self._logs)
+        surprise = -sum(p.gather(1, ids).double().sum().item() for p, ids in zip(self._logs, self._next, strict=True))
+        self.own_score: Score = self._size, surprise, self._size, 0.0
+
+    def score(self, logits: Tensor) -> Score:
+        surprise, agreements, divergence = 0.0, 0, 0.0
+        parts = zip(logits[:-1].split(_ROWS), self._logs, self._chances, self._best, self._next, strict=True)
+        for rows, p, chances, best, ids in parts:
+            q = rows.float().log_softmax(-1)
+            surprise -= q.gather(1, ids).double().sum().item()
+            agreements += int((_argmax(q) == best).sum())
+            terms = torch.sub(p, q, out=q).mul_(chances)
+            if self._impossible:
+                terms.masked_fill_(p == -math.inf, 0)
+            divergence += terms.sum(-1).double().sum().item()
+        return self._size, surprise, agreements, divergence
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """On a CPU, NumPy's is many times quicker than torch's."""
+    return torch.from_numpy(rows.numpy().argmax(-1)) if rows.is_cpu else rows.argmax(-1)
 
 
 @dataclass
@@ -20,15 +52,9 @@ class Tally:
     divergence: float = 0.0
     squares: tuple[float, float, float] = (0.0, 0.0, 0.0)  # of each window's divergence d and size n: dd, dn, nn
 
-    def add(self, logits: Tensor, reference: Tensor, ids: Tensor) -> None:
-        """One window. Both sets of logits are [tokens, vocabulary]."""
-        size, divergence = len(ids) - 1, 0.0
-        for rows in (slice(start, min(start + _ROWS, size)) for start in range(0, size, _ROWS)):
-            q = logits[rows].float().log_softmax(-1)
-            p = q if logits is reference else reference[rows].log_softmax(-1)
-            self.surprise -= q.gather(1, ids[1:][rows, None]).double().sum().item()
-            self.agreements += int((q.argmax(-1) == p.argmax(-1)).sum())
-            divergence += torch.where(p > -math.inf, p.exp() * (p - q), 0).sum(-1).double().sum().item()
+    def add(self, score: Score) -> None:
+        size, surprise, agreements, divergence = score
+        self.surprise, self.agreements = self.surprise + surprise, self.agreements + agreements
         self.windows, self.predictions = self.windows + 1, self.predictions + size
         self.divergence += divergence
         dd, dn, nn = self.squares

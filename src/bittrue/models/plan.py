@@ -1,12 +1,10 @@
 """Choosing each layer's precision: estimate, solve, and confirm on text that the search did not see."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
-
-import torch
 
 from bittrue.errors import BittrueError
 from bittrue.hardware.chip_lookup import get_chip
@@ -15,10 +13,13 @@ from bittrue.models import plan_options, text
 from bittrue.models.calibrating import Progress, calibration_windows
 from bittrue.models.compare import Sample, compare, sample_sizes
 from bittrue.models.lineup import Candidate
-from bittrue.models.loading import Source, free_memory
+from bittrue.models.loading import Source, inputs_for
+from bittrue.models.memory import Placement
 from bittrue.models.plan_options import Group, Option
 from bittrue.models.plan_solver import assign, least, total
-from bittrue.nn.sensitivity import Sensitivity
+from bittrue.models.store import digest
+from bittrue.models.work import Result, Work
+from bittrue.nn.sensitivity import Meter, Sensitivity
 from bittrue.recipes.recipe import Recipe
 from bittrue.recipes.writing import mixed_recipe, recipe_text
 
@@ -37,15 +38,21 @@ class Request:
     bits: float | None
 
 
-def plan(source: Source, request: Request, sample: Sample, progress: Progress) -> dict[str, Any]:
+def plan(source: Source, request: Request, sample: Sample, work: Work, progress: Progress) -> dict[str, Any]:
     tokens, window = sample_sizes(source, sample)
     search = calibration_windows(source, sample.calibration, window)
     text.check_unseen(search, list(text.windows(sample.evaluation, source.tokenizer, tokens, window)))
-    groups = _survey(source, request, search, progress)
+    groups = _survey(source, request, search, work, work.watched(progress))
+
+    def solve(*problem: Any) -> list[str]:
+        """The solver has a time limit, so every worker takes the first one's answer."""
+        choices: list[str] = work.team.gather(None if work.team.rank else assign(*problem))[0]
+        return choices
 
     def measure(choices: list[str], gpu: str, on: Sample, what: str) -> dict[str, Any]:
         recipe = mixed_recipe("plan", _modules_by_recipe(_layers(groups, choices)))
-        return compare(source, [Candidate(recipe, gpu, None)], on, lambda _, done, steps: progress(what, done, steps))
+        candidates = [Candidate(recipe, gpu, None)]
+        return compare(source, candidates, on, work, lambda _, done, steps: progress(what, done, steps))
 
     def trial(choices: list[str]) -> float:
         seen = replace(sample, evaluation=sample.calibration, tokens=min(tokens, sum(map(len, search))), window=window)
@@ -54,9 +61,9 @@ def plan(source: Source, request: Request, sample: Sample, progress: Progress) -
 
     parameters = sum(group.parameters for group in groups)
     if request.max_kl is None:
-        choices = assign(groups, _KL, _BITS, (request.bits or 0) * parameters)
+        choices = solve(groups, _KL, _BITS, (request.bits or 0) * parameters)
     else:
-        choices = _fastest(groups, request.max_kl, trial)
+        choices = _fastest(groups, request.max_kl, trial, solve)
     confirmed = measure(choices, request.gpu, sample, "confirming")
     (row,) = confirmed["rows"]
     if request.max_kl is not None and not row["kl"] <= request.max_kl and choices == least(groups, _KL):
@@ -95,27 +102,48 @@ def _modules_by_recipe(layers: list[dict[str, Any]]) -> dict[str, list[str]]:
     return found
 
 
-def _survey(source: Source, request: Request, windows: list[list[int]], progress: Progress) -> list[Group]:
-    _check_memory(source, len(windows[0]))
-    model, chip = source.load().requires_grad_(False), get_chip(request.gpu)
-    found = Sensitivity(model, request.recipes)
-    for done, ids in enumerate(windows):
-        progress("measuring sensitivity", done, len(windows))
-        found.add(torch.tensor(ids))
-        if not done and request.bits is not None:
-            _check_bits(plan_options.groups(found, chip, request.recipes), request.bits)
-    groups = plan_options.groups(found, chip, request.recipes)
+def _survey(source: Source, request: Request, windows: list[list[int]], work: Work, progress: Progress) -> list[Group]:
+    _check_memory(source, len(windows[0]), work.placement)
+    chip, head = get_chip(request.gpu), work.key([source], "sensitivity", repr(request.recipes))
+    # The windows before one decide which random numbers it gets.
+    keys = [digest(head, ids, [len(before) for before in windows[:place]]) for place, ids in enumerate(windows)]
+
+    def groups_from(results: list[Result]) -> list[Group]:
+        found = Sensitivity(source.skeleton)
+        for result in results:
+            found.add(result)
+        groups = plan_options.groups(found, chip, request.recipes)
+        if request.bits is not None:
+            _check_bits(groups, request.bits)
+        return groups
+
+    def compute(mine: set[str]) -> Iterator[tuple[str, Result]]:
+        model = source.load(work.placement.device).requires_grad_(False)
+        meter, done = Meter(model, request.recipes), 0
+        vocabulary = model(**inputs_for(model, windows[0][:2])).logits.shape[-1] if len(mine) < len(keys) else 0
+        for key, ids in zip(keys, windows, strict=True):
+            if key in mine:
+                progress("measuring sensitivity", done, len(mine))
+                result, done = meter.measure(inputs_for(model, ids)), done + 1
+                yield key, result
+                if key == keys[0]:
+                    groups_from([result])  # so that a budget that cannot be met is refused early
+            elif done < len(mine):
+                meter.skip(len(ids), vocabulary)
+
+    results = work.share(keys, compute)
+    groups: list[Group] = work.team.gather(groups_from([results[key] for key in keys]))[0]
     if not all(math.isfinite(option.kl) for group in groups for option in group.options.values()):
         raise BittrueError(f"The gradients of {source.name} hold NaN or infinity; use a sound checkpoint.")
     return groups
 
 
-def _check_memory(source: Source, window: int) -> None:
+def _check_memory(source: Source, window: int, placement: Placement) -> None:
     """The backward pass keeps some 50 hidden states for each block, and there are three copies of the logits."""
     config = source.config.get_text_config()
     states = 50 * getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
     needed = 4 * (source.parameters + window * (states + 3 * getattr(config, "vocab_size", 0)))
-    if needed > (free := free_memory()):
+    if needed > (free := placement.free()):
         raise BittrueError(
             f"Planning {source.name} needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB is free. "
             "Lower --window, or choose a smaller model."
@@ -131,7 +159,9 @@ def _check_bits(groups: list[Group], bits: float) -> None:
         )
 
 
-def _fastest(groups: list[Group], max_kl: float, trial: Callable[[list[str]], float]) -> list[str]:
+def _fastest(
+    groups: list[Group], max_kl: float, trial: Callable[[list[str]], float], solve: Callable[..., list[str]] = assign
+) -> list[str]:
     """The estimates rank layers well, but their sum is only near the KL, so trials correct the solver's budget."""
     safest, aim = least(groups, _KL), _MARGIN * max_kl
     per_bit = 1e-3 * total(groups, safest, _SECONDS) / total(groups, safest, _BITS)
@@ -143,7 +173,7 @@ def _fastest(groups: list[Group], max_kl: float, trial: Callable[[list[str]], fl
     tried: dict[tuple[str, ...], float] = {}
     budget = aim
     for _ in range(_TRIALS):
-        choices = assign(groups, cost, _KL, budget)
+        choices = solve(groups, cost, _KL, budget)
         if tuple(choices) in tried or choices == safest:
             break
         kl = tried[tuple(choices)] = trial(choices)

@@ -16,9 +16,9 @@ from bittrue.formats.schemes import Scheme
 from bittrue.hardware.chips import Chip
 from bittrue.hardware.gpus import Gpu
 from bittrue.hardware.lookup import supports
-from bittrue.nn.calibration.watching import Layer, ideal_route
+from bittrue.nn.calibration.watching import ideal_route
 from bittrue.nn.routes import usual_dtype
-from bittrue.nn.sensitivity import Sensitivity
+from bittrue.nn.sensitivity import Matrices, Sensitivity
 from bittrue.nn.storing import bits_of, store
 from bittrue.recipes.files import get_recipe
 from bittrue.recipes.recipe import Recipe, Rule
@@ -68,7 +68,7 @@ def candidates(gpu: Gpu, given: list[str] | None) -> dict[str, Recipe]:
 
 def groups(found: Sensitivity, chip: Chip, recipes: dict[str, Recipe]) -> list[Group]:
     """In the order that they run."""
-    together: dict[tuple[str, ...], list[Layer]] = defaultdict(list)
+    together: dict[tuple[str, ...], list[Matrices]] = defaultdict(list)
     ran = {module for module, _ in found.layers}
     for (module, _), layer in found.layers.items():
         fused = tuple(name for name in found.anatomy.fused_with(module) if name in ran)
@@ -79,19 +79,19 @@ def groups(found: Sensitivity, chip: Chip, recipes: dict[str, Recipe]) -> list[G
 
 
 def _group(
-    found: Sensitivity, chip: Chip, recipes: dict[str, Recipe], modules: tuple[str, ...], layers: list[Layer]
+    found: Sensitivity, chip: Chip, recipes: dict[str, Recipe], modules: tuple[str, ...], layers: list[Matrices]
 ) -> Group:
     options, parent = {}, modules[0].rpartition(".")[0]
     name = f"{parent}.{'+'.join(module.rpartition('.')[2] for module in modules)}".lstrip(".")
     for recipe, rule in ((recipe, chosen.rules[0]) for recipe, chosen in recipes.items()):
         if all(_divides(rule, layer.shape[-1]) for layer in layers):
-            bits = sum(_count(layer) * _bits(rule, *layer.shape[-2:]) for layer in layers)
+            bits = sum(layer.count * _bits(rule, *layer.shape) for layer in layers)
             gemms = [layers] if len(modules) > 1 else [[layer] for layer in layers]
             seconds = sum(_seconds(chip, rule, fused, found.rows[fused[0].site] / found.tokens) for fused in gemms)
             options[recipe] = Option(sum(found.kl(module, recipe) for module in modules), bits, seconds)
     if not options:
         raise BittrueError(f"No recipe has blocks that divide the rows of {name}; add one such as fp8_row or bf16.")
-    parameters = sum(layer.weight.parameter.numel() for layer in layers)
+    parameters = sum(layer.elements for layer in layers)
     return Group(name, modules, parameters, max(found.outliers[layer.site] for layer in layers), options)
 
 
@@ -101,20 +101,15 @@ def _divides(rule: Rule, k: int) -> bool:
     return not (isinstance(scheme, Scheme) and isinstance(scheme.block, int) and scheme.rows == 1 and k % scheme.block)
 
 
-def _count(layer: Layer) -> int:
-    """Of the matrices in a layer's weight."""
-    return layer.weight.parameter.numel() // math.prod(layer.shape[-2:])
-
-
 @cache
 def _bits(rule: Rule, n: int, k: int) -> int:
     way = ideal_route(rule)
     return bits_of(store(np.zeros((n, k), np.float32), way, 1), way.stored[1])
 
 
-def _seconds(chip: Chip, rule: Rule, fused: list[Layer], uses: float) -> float:
+def _seconds(chip: Chip, rule: Rule, fused: list[Matrices], uses: float) -> float:
     """A prompt and its answer, each token meeting `uses` matrices. A launch costs a server the same in any format."""
-    operands, count = with_static_scale(operands_for(chip, rule)), _count(fused[0])
+    operands, count = with_static_scale(operands_for(chip, rule)), fused[0].count
     constants = fit_for("gemm", chip, operands.kernels).constants
     n, k = sum(layer.shape[-2] for layer in fused), fused[0].shape[-1]
     times = gemm_times(chip, operands, constants, np.array([math.ceil(INPUT_LEN * uses / count), 1]), n, k, cold=True)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bittrue.nn.paging import is_hollow, pager_of
+
 _HEADS = ("lm_head", "head", "classifier", "score", "qa_outputs")
 # Siblings that servers run as one GEMM, and that must therefore share their per-tensor scales.
 _FUSED = (
@@ -43,11 +45,13 @@ class Anatomy:
         self._addresses: list[int] = []
         self._parameters: list[tuple[str, torch.nn.Parameter]] = []
         self._copies: list[tuple[weakref.ref[Tensor], Weight]] = []
+        self._pager, self._turn = pager_of(model), 0
         self.index()
 
     def index(self) -> bool:
         """Note where the parameters lie, and say if any has moved."""
-        found = sorted(((name, p) for name, p in self.model.named_parameters() if p.ndim > 1), key=_address)
+        here = ((name, p) for name, p in self.model.named_parameters() if p.ndim > 1 and not is_hollow(p))
+        found, self._turn = sorted(here, key=_address), self._pager.turn if self._pager else 0
         before, self._addresses, self._parameters = self._addresses, [_address(entry) for entry in found], found
         return before != self._addresses
 
@@ -55,6 +59,8 @@ class Anatomy:
         """The parameter that `tensor` is, or is a view or a copy of."""
         if tensor.layout != torch.strided:
             return None
+        if self._pager and self._pager.turn != self._turn:
+            self.index()
         address = tensor.data_ptr()
         if at := bisect.bisect_right(self._addresses, address):
             name, parameter = self._parameters[at - 1]

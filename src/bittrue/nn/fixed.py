@@ -1,6 +1,6 @@
 """What calibration, or a quantised checkpoint, fixes about a model before it runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -19,10 +19,11 @@ ATTRIBUTE = "_bittrue_fixed"  # of a model loaded from a quantised checkpoint, w
 class Fixed:
     recipe: Recipe
     # By site: each weight as [out, in], blocked along its last axis. A stack of experts has one entry for each.
-    weights: dict[Site, list[Quantized | Sparse]] = field(default_factory=dict)
+    weights: MutableMapping[Site, list[Quantized | Sparse]] = field(default_factory=dict)
     input_amax: dict[Site, float] = field(default_factory=dict)  # for static per-tensor scales
     parameters: dict[str, Tensor] = field(default_factory=dict)  # stand in for the model's, such as a scaled norm
     cache_amax: dict[str, tuple[float, float]] = field(default_factory=dict)  # of keys and values, by attention module
+    warnings: list[str] = field(default_factory=list)  # that calibration gave
 
 
 @contextmanager

@@ -9,10 +9,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from bittrue.errors import BittrueError
@@ -20,6 +21,20 @@ from bittrue.textfiles import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 RECORD, VERSION = "bittrue.json", 1  # what an export notes about itself
+_CHUNK = 1 << 24  # bytes copied at a time
+_DTYPES = {  # in the order that a file holds them
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int16: "I16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -37,13 +52,17 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def shard_names(index: Path) -> list[str]:
+    homes = read_json(index).get("weight_map")
+    names = sorted(set(map(str, homes.values()))) if isinstance(homes, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise BittrueError(f"The weight_map of {index} must name files beside it; fetch it again.")
+    return names
+
+
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    names = [WEIGHTS]
-    if not (folder / WEIGHTS).is_file() and (folder / INDEX).is_file():
-        homes = read_json(folder / INDEX).get("weight_map")
-        names = sorted(set(map(str, homes.values()))) if isinstance(homes, dict) else []
-        if not names or any(Path(name).name != name for name in names):
-            raise BittrueError(f"The weight_map of {folder / INDEX} must name files beside it; fetch it again.")
+    sharded = not (folder / WEIGHTS).is_file() and (folder / INDEX).is_file()
+    names = shard_names(folder / INDEX) if sharded else [WEIGHTS]
     tensors: dict[str, Tensor] = {}
     for name in names:
         try:
@@ -56,15 +75,14 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes: int) -> None:
-    """Holds one shard at a time. The tensors of one layer stay in one shard."""
+    """Holds one layer at a time. The tensors of one layer stay in one shard."""
     shards: list[list[str]] = []
     total = 0
-    for shard in _shards(layers, shard_bytes):
-        path = folder / f"{len(shards)}.part"
-        save_file({name: tensor.contiguous() for name, tensor in shard.items()}, path, {"format": "pt"})
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable to its owner only
-        shards.append(list(shard))
-        total += _size(shard)
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        for shard in _shards(layers, shard_bytes, spool):
+            _write_shard(folder / f"{len(shards)}.part", shard, spool)
+            shards.append(list(shard))
+            total += sum(entry.size for entry in shard.values())
     homes: dict[str, str] = {}
     for number, names in enumerate(shards):
         name = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
@@ -74,18 +92,42 @@ def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
 
 
-def _size(tensors: dict[str, Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
+class _Spooled(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    start: int
+    size: int
 
 
-def _shards(layers: Iterable[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def _shards(layers: Iterable[dict[str, Tensor]], limit: int, spool: IO[bytes]) -> Iterator[dict[str, _Spooled]]:
+    shard: dict[str, _Spooled] = {}
     for layer in layers:
-        if shard and _size(shard) + _size(layer) > limit:
+        if shard and spool.tell() + sum(tensor.nbytes for tensor in layer.values()) > limit:
             yield shard
             shard = {}
-        shard |= layer
+            spool.seek(0)
+        for name, tensor in layer.items():
+            shard[name] = _Spooled(tensor.dtype, list(tensor.shape), spool.tell(), tensor.nbytes)
+            spool.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     yield shard
+
+
+def _write_shard(path: Path, shard: dict[str, _Spooled], spool: IO[bytes]) -> None:
+    """The bytes that safetensors' own save_file gives, which would need the whole shard in memory."""
+    order = sorted(shard, key=lambda name: (list(_DTYPES).index(shard[name].dtype), name))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in order:
+        dtype, shape, _, size = shard[name]
+        header[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [end, end := end + size]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for entry in map(shard.__getitem__, order):
+            spool.seek(entry.start)
+            for done in range(0, entry.size, _CHUNK):
+                file.write(spool.read(min(_CHUNK, entry.size - done)))
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -133,7 +175,7 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
                 if old.exists() and not target.exists():
                     old.rename(target)
                 shutil.rmtree(scratch, ignore_errors=True)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise _unwritten(target, error) from None
 
 

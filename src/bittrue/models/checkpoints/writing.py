@@ -1,6 +1,7 @@
 """A model, and what calibration fixed about it, as a compressed-tensors checkpoint."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,7 @@ from bittrue.models.checkpoints.layers import Layer, as_saved, layers_of, pieces
 from bittrue.models.checkpoints.matrices import tensor_scale
 from bittrue.models.checkpoints.packing import pack_words
 from bittrue.nn.fixed import Fixed
+from bittrue.nn.paging import holding, units
 from bittrue.quant.layouts import pack_fp4
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.variants import rows_of
@@ -68,15 +70,20 @@ class Writer:
         ]
 
     def _tensors(self) -> Iterator[dict[str, Tensor]]:
-        wide, seen = {}, set()
+        wide: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by block, of which a streamed model holds one
+        blocks, seen = [f"{name}." for name, _ in units(self.model)], set()
         for key, tensor in self.model.state_dict(keep_vars=True).items():
             if key in self.chosen:
                 yield from self._quantised(self.layers[key])
             elif id(tensor) not in seen:
                 seen.add(id(tensor))
-                wide[key] = self.fixed.parameters.get(key, tensor).detach()
-        for key, tensor in as_saved(self.model, wide).items():
-            yield {key: _narrowest(tensor, self.dtype)}
+                wide[next(filter(key.startswith, blocks), "")][key] = self.fixed.parameters.get(key, tensor)
+        for block in wide.values():
+            with holding(self.model, block.values()):
+                saved = as_saved(self.model, {key: tensor.detach() for key, tensor in block.items()})
+            while saved:
+                key, tensor = saved.popitem()
+                yield {key: _narrowest(tensor, self.dtype)}
         for module, largest in self.fixed.cache_amax.items() if self.fixed.recipe.kv_cache else ():
             scales = (tensor_scale(SCHEMES["fp8"], amax) for amax in largest)
             yield {f"{module}.{side}_scale": _number(scale) for side, scale in zip("kv", scales, strict=True)}
@@ -135,11 +142,11 @@ class Writer:
 
 
 def _narrowest(tensor: Tensor, preferred: torch.dtype) -> Tensor:
-    """A copy, in 16 bits if that loses nothing."""
+    """In 16 bits if that loses nothing."""
     for dtype in (preferred, torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
-        if torch.equal((narrow := tensor.to(dtype, copy=True)).to(tensor.dtype), tensor):
+        if torch.equal((narrow := tensor.to(dtype)).to(tensor.dtype), tensor):
             return narrow
-    return tensor.clone()
+    return tensor
 
 
 def _number(value: np.float32) -> Tensor:

@@ -3,16 +3,17 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from bittrue.errors import BittrueError, BittrueWarning
-from bittrue.nn.anatomy import Anatomy
+from bittrue.nn.anatomy import Anatomy, Weight
 from bittrue.nn.calibration.blocks import Chain, Inputs
 from bittrue.nn.calibration.tuning import Tuner
 from bittrue.nn.calibration.watching import Layer, watching
 from bittrue.nn.fixed import Fixed, Site
+from bittrue.nn.paging import Shelf, holding, pager_of
 from bittrue.nn.products import Use
 from bittrue.recipes.recipe import Recipe
 
@@ -24,7 +25,8 @@ def calibrate(
 ) -> Fixed:
     """Whatever the recipe's rules ask for, and the codes of every weight that has a scheme. The model is unchanged."""
     inputs = [Inputs.of(batch) for batch in ([batches] if isinstance(batches, torch.Tensor | Mapping) else batches)]
-    anatomy, fixed, report = Anatomy(model), Fixed(recipe), progress or (lambda *_: None)
+    anatomy, report = Anatomy(model), progress or (lambda *_: None)
+    fixed = Fixed(recipe, Shelf() if pager_of(model) else {})
     tuner, chain = Tuner(anatomy, fixed), Chain(anatomy.modules)
     methods = any(rule.methods for rule in recipe.rules)
     layers: dict[Site, Layer] = {}
@@ -48,15 +50,15 @@ def calibrate(
         if methods:
             _tune(tuner, list(layers.values()), chain.calls(len(inputs)), inputs, report)
         unreached = [layer for layer in _unreached(anatomy, layers) if tuner.round(layer)]
-        for layer in layers.values():
+        for done, layer in enumerate(layers.values()):
+            report("rounding", done, len(layers))
             tuner.round(layer)
     if starved := tuner.starved + [layer.site[1] for layer in unreached if layer.rule(recipe).methods]:
-        warnings.warn(
+        fixed.warnings.append(
             f"No calibration input reached {len(starved)} weights, such as {starved[0]}, so they are rounded to "
-            "nearest. Calibrate on more text.",
-            BittrueWarning,
-            stacklevel=2,
+            "nearest. Calibrate on more text."
         )
+        warnings.warn(fixed.warnings[-1], BittrueWarning, stacklevel=2)
     return fixed
 
 
@@ -64,16 +66,22 @@ def _tune(
     tuner: Tuner, layers: list[Layer], blocks: dict[str, list[Inputs]], inputs: list[Inputs], report: Progress
 ) -> None:
     """What lies outside the chain of blocks, such as the head, comes last, with the whole model as its block."""
-    recipe = tuner.recipe
+    recipe, model = tuner.recipe, tuner.anatomy.model
     what = ", ".join(dict.fromkeys(method for rule in recipe.rules for method in rule.methods))
     states = [call.args[0] for call in next(iter(blocks.values()), [])]
     for done, (name, calls) in enumerate(blocks.items()):
         report(what, done, len(blocks))
         inside = [layer for layer in layers if f"{layer.site[0]}.".startswith(f"{name}.")]
         layers = [layer for layer in layers if not f"{layer.site[0]}.".startswith(f"{name}.")]
-        states = tuner.tune(name, inside, [call.given(x) for call, x in zip(calls, states, strict=True)])
+        with holding(model, tuner.anatomy.modules[name].parameters()):
+            states = tuner.tune(name, inside, [call.given(x) for call, x in zip(calls, states, strict=True)])
     if any(layer.rule(recipe).methods for layer in layers):
-        tuner.tune("", layers, inputs, outputs=False)
+        if pager_of(model) and not blocks:
+            message = f"This model is no plain chain of blocks, so {what} holds all of it in memory."
+            warnings.warn(message, BittrueWarning, stacklevel=3)
+        chained = {id(weight) for name in blocks for weight in tuner.anatomy.modules[name].parameters()}
+        with holding(model, (weight for weight in model.parameters() if id(weight) not in chained)):
+            tuner.tune("", layers, inputs, outputs=False)
     if (asked := next((rule.smooth for rule in recipe.rules if rule.smooth), None)) and not tuner.folds:
         raise BittrueError(
             f"No layer follows a norm or a weight that {asked} could fold its scales into; leave it out."
@@ -83,9 +91,10 @@ def _tune(
 def _unreached(anatomy: Anatomy, reached: dict[Site, Layer]) -> Iterator[Layer]:
     """Linear layers that no batch ran, such as an expert that is a module of its own."""
     used = {id(layer.weight.parameter) for layer in reached.values()}
+    names = {id(parameter): name for name, parameter in anatomy.model.named_parameters()}
     for name, module in anatomy.modules.items():
-        idle = isinstance(module, torch.nn.Linear) and id(module.weight) not in used
-        if idle and (weight := anatomy.weight_in(cast(torch.Tensor, module.weight))):
+        if isinstance(module, torch.nn.Linear) and id(module.weight) in names and id(module.weight) not in used:
+            weight = Weight(names[id(module.weight)], module.weight, is_view=True)
             yield Layer((name, weight.name), anatomy.role(name), weight, weight.parameter.shape, transposed=False)
 
 

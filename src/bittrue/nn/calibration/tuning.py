@@ -16,6 +16,7 @@ from bittrue.nn.calibration.blocks import Inputs, first_tensor
 from bittrue.nn.calibration.solving import solve
 from bittrue.nn.calibration.watching import Layer, ideal_route, watching
 from bittrue.nn.fixed import Fixed, Site, standing_in
+from bittrue.nn.paging import holding
 from bittrue.nn.products import Use, fused_weights, shared_amax
 from bittrue.nn.storing import rounded, store
 from bittrue.quant.arrays import to_numpy
@@ -47,7 +48,9 @@ class Tuner:
         rule = layer.rule(self.recipe)
         if layer.site in self.fixed.weights or not isinstance(rule.weights, Scheme):
             return False
-        self.fixed.weights[layer.site] = [self._nearest(layer, matrix) for matrix in layer.matrices()]
+        fused = fused_weights(self.anatomy, self.recipe, layer.site[0], layer.op)
+        with holding(self.anatomy.model, [layer.weight.parameter, *fused]):
+            self.fixed.weights[layer.site] = [self._nearest(layer, matrix) for matrix in layer.matrices()]
         return True
 
     def tune(self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool = True) -> list[Tensor]:

@@ -1,0 +1,109 @@
+"""Where a model runs, and whether it is held whole or streamed."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from bittrue.errors import BittrueError
+from bittrue.models.loading import Source
+from bittrue.nn.paging import units
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# The files with a control group's limit and its use, and the prefix of its statistics: version 2, then version 1.
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+_READING = 2  # bytes for each parameter, while it is widened or stacked
+_COMFORT = 0.9  # of the free memory. A model that needs more is streamed, since the estimates are rough.
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str = "cpu"  # of the model. Its inputs follow it.
+    stream: bool | None = None  # None: if the model would not fit
+
+    @classmethod
+    def chosen(cls, device: str, stream: bool | None) -> "Placement":
+        """From the command line. Under torchrun, `cuda` is the GPU of this worker."""
+        if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", device.strip().lower())):
+            raise BittrueError(f"Unknown --device {device!r}; give cpu, cuda, or a GPU's number as in cuda:1.")
+        if match[0] == "cpu":
+            return cls("cpu", stream)
+        if not torch.cuda.is_available():
+            raise BittrueError("torch finds no CUDA GPU here; leave --device out, or install torch's CUDA build.")
+        number, count = int(match[1] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if number >= count:
+            raise BittrueError(f"There is no cuda:{number} among {count} GPUs; choose another, or start fewer workers.")
+        torch.cuda.set_device(number)
+        return cls(f"cuda:{number}", stream)
+
+    def free(self) -> int:
+        """Bytes. The workers on one machine share its memory."""
+        if self.device != "cpu":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def streams(self, sources: list[Source], window: int, copies: float, block_copies: float) -> bool:
+        """Whether to stream these models, which are of one size. Refuses if they will not fit in the way that is left.
+
+        `copies` is the bytes that the work adds to each parameter of a model that is held whole. `block_copies` is the
+        same for the one block that a streamed model holds.
+        """
+        source, free = sources[0], self.free()
+        config = source.config.get_text_config()
+        working = 12 * window * (getattr(config, "vocab_size", 0) + window * getattr(config, "num_attention_heads", 0))
+        whole = source.parameters * (4 * len(sources) + copies) + working
+        if self.stream is False or (self.stream is None and whole <= _COMFORT * free):
+            if whole > free:
+                raise _too_large(source, whole, free, "if they are held whole")
+            return False
+        sizes = [sum(weight.numel() for weight in module.parameters()) for _, module in units(source.skeleton)]
+        kept = 4 * len(sources) * max(source.parameters - sum(sizes), 0)
+        streamed = max(sizes, default=0) * (4 + _READING + block_copies) + kept + working
+        if streamed > free:
+            if self.stream or whole > free:
+                raise _too_large(source, streamed, free, "even if they are streamed")
+            return False
+        for each in sources:
+            if obstacle := each.why_not_streamed():
+                if self.stream:
+                    raise BittrueError(f"{each.name} cannot be streamed: {obstacle}. Leave --stream out.")
+                if whole > free:
+                    raise _too_large(each, whole, free, f"and cannot be streamed, since {obstacle}")
+                return False
+        return True
+
+
+def _too_large(source: Source, needed: float, free: int, how: str) -> BittrueError:
+    return BittrueError(
+        f"{source.name} will not fit in memory: {free / 1e9:.3g} GB is free, and its {source.parameters / 1e9:.3g} "
+        f"billion parameters need about {needed / 1e9:.3g} GB {how}. "
+        "Choose a smaller model; or, to compare, take fewer recipes at a time or lower --window."
+    )
+
+
+def free_memory() -> int:
+    """Bytes, within the limit of each control group that holds this process."""
+    return max(min([int(psutil.virtual_memory().available), *_room_in_groups()]), 0)
+
+
+def _room_in_groups() -> Iterator[int]:
+    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else []
+    for _, controller, own in (line.split(":", 2) for line in lines):
+        if controller not in _FILES:
+            continue
+        limit, use, prefix = _FILES[controller]
+        group = Path(own.lstrip("/"))
+        for folder in (_GROUPS / controller / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # A container sees only some of them, and "max" is no limit.
+                room = int((folder / limit).read_text())
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield room - int((folder / use).read_text()) + cached  # Cached files give way.

@@ -1,0 +1,144 @@
+"""A model whose weight matrices stay on disk, except those of the block that is running.
+
+A matrix that is away keeps its shape, and reads as NaN, so that code which uses it out of turn cannot pass unnoticed.
+"""
+
+import math
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from bittrue.errors import BittrueError
+from bittrue.kernels import cache
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+_ATTRIBUTE = "_bittrue_pager"
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+def hollow(shape: Iterable[int], device: torch.device | str = "cpu") -> Tensor:
+    return torch.full((), math.nan, dtype=torch.float32, device=device).expand(*shape)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() > 1 and not any(tensor.stride())
+
+
+def units(module: Module, name: str = "", listed: bool = False) -> Iterator[tuple[str, Module]]:
+    """What is read as one: each block of a list, and each table or linear layer outside the blocks."""
+    if isinstance(module, torch.nn.Linear | torch.nn.Embedding) or (listed and not isinstance(module, _LISTS)):
+        yield name, module
+    else:
+        for own, child in module.named_children():
+            yield from units(child, f"{name}.{own}".lstrip("."), isinstance(module, _LISTS))
+
+
+class Pager:
+    def __init__(self, model: Module, read: Callable[[str], Tensor]) -> None:
+        """`read` gives a parameter's values, by its name."""
+        self.turn = 0  # goes up whenever a matrix comes or goes
+        self.on_release: Callable[[], None] = lambda: None
+        self._read, self._names = read, {id(parameter): name for name, parameter in model.named_parameters()}
+        setattr(model, _ATTRIBUTE, self)
+
+    def follow(self, module: Module, weights: list[Tensor]) -> None:
+        """Hold these weights whenever the module runs."""
+        calls: list[ExitStack] = []
+
+        def enter(*_: Any) -> None:
+            calls.append(ExitStack())
+            calls[-1].enter_context(self.holding(weights))
+
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(lambda *_: calls.pop().close() if calls else None, always_call=True)
+
+    @contextmanager
+    def holding(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """A weight that is here already, or that another stands in for, is left alone."""
+        fetched = []
+        try:
+            with torch._C.DisableTorchFunction():
+                for weight in filter(is_hollow, weights):
+                    fetched.append((weight, weight.data))
+                    weight.data = self._read(self._names[id(weight)]).to(weight.device)
+                    self.turn += 1
+            yield
+        finally:
+            for weight, away in fetched:
+                weight.data = away
+            if fetched:
+                self.turn += 1
+                self.on_release()
+
+
+def pager_of(model: Module) -> Pager | None:
+    return getattr(model, _ATTRIBUTE, None)
+
+
+@contextmanager
+def holding(model: Module, weights: Iterable[Tensor]) -> Iterator[None]:
+    """These parameters have their values within the block, whether or not the model is streamed."""
+    with pager.holding(weights) if (pager := pager_of(model)) else ExitStack():
+        yield
+
+
+class Shelf(MutableMapping[Key, Value]):
+    """A dict whose values lie in a file with no name, which goes when the process does, however that ends."""
+
+    def __init__(self) -> None:
+        self._places: dict[Key, int] = {}
+        self._latest: dict[Key, Value] = {}
+        self._file: IO[bytes] | None = None
+
+    def __setitem__(self, key: Key, value: Value) -> None:
+        try:
+            if self._file is None:
+                self._file = _scratch_file()
+                weakref.finalize(self, self._file.close)
+            place = self._file.seek(0, 2)
+            pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        except OSError as error:
+            raise BittrueError(
+                f"Cannot keep the codes of a streamed model in {cache.folder()}: {error.strerror}. "
+                "Make room, or set BITTRUE_CACHE_DIR to a folder on a larger disk."
+            ) from None
+        self._places[key], self._latest = place, {}
+
+    def __getitem__(self, key: Key) -> Value:
+        if key not in self._latest:
+            place, self._latest = self._places[key], {}
+            assert self._file
+            self._file.seek(place)
+            self._latest[key] = pickle.load(self._file)
+        return self._latest[key]
+
+    def __delitem__(self, key: Key) -> None:
+        del self._places[key]
+        self._latest = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._places
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+def _scratch_file() -> IO[bytes]:
+    """In the cache if it can be, since the temporary folder is often memory."""
+    try:
+        cache.folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        return tempfile.TemporaryFile(dir=cache.folder())
+    except OSError:
+        return tempfile.TemporaryFile()
