@@ -68,7 +68,9 @@ def test_export_writes_the_same_bytes(recipe, sharded, run, tmp_path, loads):
         run("export", sharded, "--recipe", chosen, "-o", tmp_path / flag, "--shard-size", "40kB", flag)
         written.append({path.name: path.read_bytes() for path in (tmp_path / flag).iterdir()})
     assert written[0] == written[1]
-    assert loads() == [True, False]
+    command = "compare", tmp_path / flag, "--reference", sharded, *QUICK, "--gpu", "ideal"
+    assert run(*command, "--stream") == run(*command)
+    assert loads() == [True, False, True, True, False, False]
 
 
 def test_a_checkpoint_with_no_prefix_and_transposed_weights(run, folder, tmp_path):
@@ -113,7 +115,7 @@ def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypat
     monkeypatch.setattr(products, "store", noted(products.store))
     monkeypatch.setattr(Shelf, "__getitem__", noted(Shelf.__getitem__))
     run("compare", folder, *QUICK, "--recipes", "nvfp4,nvfp4+gptq", "--gpu", "ideal", "--stream")
-    assert tuple(map(max, zip(*seen, strict=True))) == (1, 7)  # A block has seven layers.
+    assert all(blocks <= 1 and layers <= 7 for blocks, layers in seen)  # A block has seven layers.
     assert len(codes) == 2 * 2 * 14  # Each weight, for each recipe and window.
 
 

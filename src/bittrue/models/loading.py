@@ -31,7 +31,7 @@ _QUANTISER_TENSOR = re.compile(
     r"(weight|input|output|activation|quant|global|\.[qkv]|\.kv)_scale|[._]scales$|_(zero_point|g_idx|amax|packed)$"
 )
 _WEIGHTS = (files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers looks
-_SETTINGS = ("config.json", "hf_quant_config.json", files.RECORD, "adapter_config.json", "adapter_model.safetensors")
+_SETTINGS = ("config.json", "hf_quant_config.json", "adapter_config.json", "adapter_model.safetensors")
 _ALIGNMENT = 64  # bytes, as torch allocates
 
 
@@ -121,6 +121,8 @@ class Source:
         named = getattr(self.config, "transformers_weights", None)
         with self._explained("weights"):
             if not (first := next(filter(None, map(self._file, [named] if named else _WEIGHTS)), None)):
+                if not os.path.isdir(self.name):
+                    transformers.utils.cached_file(self.name, named or files.WEIGHTS)  # which says why not
                 raise FileNotFoundError(f"there is no {named or files.WEIGHTS}")
             if first.suffix != ".json":
                 return [first]
@@ -130,9 +132,11 @@ class Source:
     def digest(self) -> str:
         """Of the content of its weights, its settings and any code of its own."""
         own = Path(inspect.getfile(type(self.skeleton))).parent.glob("*.py") if self.skeleton._auto_class else ()
+        record = self._file(files.RECORD) if self.dialect else None
+        settings = [path for name in _SETTINGS if (path := self.weight_files[0].with_name(name)).is_file()]
         found = []
         with self._explained("weights"):
-            for path in (*self.weight_files, *filter(None, map(self._file, _SETTINGS)), *sorted(own)):
+            for path in (*self.weight_files, *settings, *filter(None, [record]), *sorted(own)):
                 with path.open("rb") as file:
                     found.append(hashlib.file_digest(file, "sha256").hexdigest())
         return digest(found)
@@ -142,27 +146,25 @@ class Source:
         found = transformers.utils.cached_file(self.name, name, **lenient)
         return Path(found) if found else None
 
-    def why_not_streamed(self) -> str | None:
-        if self.dialect:
-            return "it is quantised already"
-        return None if self.weight_files[0].suffix == ".safetensors" else "its weights are not safetensors"
+    @property
+    def can_stream(self) -> bool:
+        return self.weight_files[0].suffix == ".safetensors"
 
     def load(self, device: str = "cpu", streamed: bool = False) -> Any:
         """The model in float32. If it is streamed, each block's matrices are read when that block runs."""
         folder = Path(self.name)
-        if streamed:
-            with self._explained("weights"):
-                checkpoint = Checkpoint(self.skeleton, self.weight_files, self._check_finite)
-                model = self._built(folder, checkpoint.outline())
-                checkpoint.attach(model)
-        elif self.dialect is None:
-            model = self._built(folder, None)
-        else:
+        if self.dialect:
             if not folder.is_dir():
                 with self._explained("weights"):
                     wanted = ["*.safetensors", "*.json"]
                     folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*"))
-            model = reading.read(folder, self.name, self.dialect, partial(self._built, folder))
+            build = partial(self._streamed if streamed else self._expanded, folder)
+            model = reading.read(folder, self.name, self.dialect, build, streamed)
+        elif streamed:
+            with self._explained("weights"):
+                model = self._streamed(folder, files.unread_tensors(self.weight_files))
+        else:
+            model = self._built(folder, None)
         model._apply(partial(_placed, device=device))
         with torch.no_grad():
             first, second = model(torch.tensor([[5, 6, 7], [5, 6, 8]], device=device), use_cache=False).logits[:, :2]
@@ -173,6 +175,15 @@ class Source:
             )
         if (first - second).abs().max() > 1e-3 * first.abs().max():
             raise self._not_causal("its predictions depend on later tokens")
+        return model
+
+    def _expanded(self, folder: Path, tensors: dict[str, files.Unread]) -> Any:
+        return self._built(folder, {key: tensor.read() for key, tensor in tensors.items()})
+
+    def _streamed(self, folder: Path, tensors: dict[str, files.Unread]) -> Any:
+        with self._explained("weights"):
+            checkpoint = Checkpoint(self.skeleton, tensors, self._check_finite)
+            checkpoint.attach(model := self._built(folder, checkpoint.outline()))
         return model
 
     def _built(self, folder: Path, tensors: dict[str, Tensor] | None) -> Any:

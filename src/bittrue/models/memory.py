@@ -71,14 +71,12 @@ class Placement:
             if self.stream or whole > free:
                 raise _too_large(source, streamed, free, "even if they are streamed")
             return False
-        for each in sources:
-            if obstacle := each.why_not_streamed():
-                if self.stream:
-                    raise BittrueError(f"{each.name} cannot be streamed: {obstacle}. Leave --stream out.")
-                if whole > free:
-                    raise _too_large(each, whole, free, f"and cannot be streamed, since {obstacle}")
-                return False
-        return True
+        if not (other := next((each for each in sources if not each.can_stream), None)):
+            return True
+        if self.stream or whole > free:
+            why = "--stream asks" if self.stream else "it will not fit in memory"
+            raise BittrueError(f"{other.name} must be streamed, since {why}, and is not safetensors; convert it.")
+        return False
 
 
 def _too_large(source: Source, needed: float, free: int, how: str) -> BittrueError:

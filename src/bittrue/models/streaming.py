@@ -2,50 +2,38 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from bittrue.errors import BittrueError
+from bittrue.models.checkpoints.files import Unread
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.paging import Pager, hollow, is_hollow, units
 
 
-@dataclass(frozen=True)
-class _Saved:
-    """A tensor in a file."""
-
-    path: Path
-    key: str
-    shape: list[int]
-    pattern: str | None  # by which a converter takes it, if one does
-
-
 class Checkpoint:
-    def __init__(self, skeleton: Any, paths: list[Path], check: Callable[[str, Tensor], None]) -> None:
-        """Reads the headers only. `check` sees each parameter the first time that it is read."""
-        self._skeleton, self._check, self._stamps = skeleton, check, {path: _stamp(path) for path in paths}
+    def __init__(self, skeleton: Any, saved: Mapping[str, Unread], check: Callable[[str, Tensor], None]) -> None:
+        """`check` sees each matrix the first time that it is read."""
+        self._skeleton, self._saved, self._check = skeleton, saved, check
         self._wanted, self._checked = skeleton.state_dict(), set[str]()
         self._transforms = get_model_conversion_mapping(skeleton)
         converters = [each for each in self._transforms if isinstance(each, WeightConverter)]
         self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
         renamings = [each for each in self._transforms if isinstance(each, WeightRenaming)]
-        self._groups: dict[str, list[_Saved]] = defaultdict(list)  # by the first parameter that they make
-        for key, (path, shape) in sorted(_headers(paths).items(), key=lambda entry: dot_natural_key(entry[0])):
+        # By the first parameter that they make: the saved tensors, each with the pattern that a converter takes it by.
+        self._groups: dict[str, dict[str, str | None]] = defaultdict(dict)
+        for key in sorted(saved, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, self._wanted)
             if name not in self._wanted and key in self._wanted:
                 name, pattern = key, None
-            self._groups[name].append(_Saved(path, key, shape, pattern))
+            self._groups[name][key] = pattern
         self._homes: dict[str, tuple[str, torch.Size]] = {}  # of each parameter: its group, and its shape
         for group in self._groups.keys() & self._wanted.keys():
-            shapes = self._converted(group, lambda saved: torch.empty(saved.shape, device="meta"))
+            shapes = self._converted(group, lambda each: torch.empty(each.shape, device="meta"))
             self._homes |= {name: (group, tensor.shape) for name, tensor in shapes.items()}
 
     def outline(self) -> dict[str, Tensor]:
@@ -77,45 +65,22 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         kind = self._wanted[name].dtype if name in self._wanted else torch.float32
         kind = torch.float32 if kind.is_floating_point else kind
-        tensor = self._converted(self._homes[name][0], lambda saved: self._tensor(saved, kind))[name]
+        tensor = self._converted(self._homes[name][0], lambda each: each.read().to(kind, copy=True))[name]
         if name not in self._checked and tensor.ndim > 1 and name not in dict(self._skeleton.named_buffers()):
             self._check(name, tensor)
             self._checked.add(name)
         return tensor
 
-    def _tensor(self, saved: _Saved, kind: torch.dtype) -> Tensor:
-        try:
-            if _stamp(saved.path) != self._stamps[saved.path]:
-                raise BittrueError(f"{saved.path} changed while it was being streamed; run again, and leave it alone.")
-            with safe_open(saved.path, "pt") as file:  # Closing it gives back the pages that were mapped.
-                tensor: Tensor = file.get_tensor(saved.key).to(kind, copy=True)
-        except (OSError, SafetensorError) as error:
-            raise BittrueError(f"Cannot load the weights in {saved.path}: {error}. Check that it is whole.") from None
-        return tensor
-
-    def _converted(self, group: str, values: Callable[[_Saved], Tensor]) -> dict[str, Tensor]:
-        members = self._groups[group]
-        if members[0].pattern is None:
-            return {group: values(members[0])}
-        converter = copy.deepcopy(self._converters[members[0].pattern])
-        for saved in members:
-            converter.add_tensor(group, saved.key, saved.pattern, values(saved))
+    def _converted(self, group: str, values: Callable[[Unread], Tensor]) -> dict[str, Tensor]:
+        first, pattern = next(iter(self._groups[group].items()))
+        if pattern is None:
+            return {group: values(self._saved[first])}
+        converter = copy.deepcopy(self._converters[pattern])
+        for key, pattern in self._groups[group].items():
+            converter.add_tensor(group, key, pattern, values(self._saved[key]))
         made = converter.convert(group, model=self._skeleton, config=self._skeleton.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
 def _matrices(module: torch.nn.Module) -> Iterable[tuple[str, Tensor]]:
     return [(name, weight) for name, weight in module.named_parameters() if weight.ndim > 1 and weight.numel() > 1]
-
-
-def _headers(paths: list[Path]) -> dict[str, tuple[Path, list[int]]]:
-    found: dict[str, tuple[Path, list[int]]] = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            found |= {key: (path, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-    return found
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

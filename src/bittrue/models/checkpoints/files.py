@@ -6,13 +6,14 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -68,10 +69,47 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         try:
             tensors |= load_file(folder / name)
         except (OSError, SafetensorError) as error:
-            raise BittrueError(
-                f"Cannot load the weights in {folder / name}: {error}. Check that it is whole."
-            ) from None
+            raise _unread(folder / name, error) from None
     return tensors
+
+
+class Unread(NamedTuple):
+    """A tensor that is read, or expanded, only when it is needed."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def unread_tensors(paths: list[Path]) -> dict[str, Unread]:
+    """From the headers alone."""
+    found = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            stamp = _stamp(path)
+            for key in file.keys():  # noqa: SIM118
+                found[key] = Unread(tuple(file.get_slice(key).get_shape()), partial(_read_one, path, stamp, key))
+    return found
+
+
+def _read_one(path: Path, stamp: tuple[int, int], key: str) -> Tensor:
+    """The file is mapped anew each time, so that its pages go when the tensor does."""
+    try:
+        if _stamp(path) != stamp:
+            raise BittrueError(f"{path} changed while it was being streamed; run again, and leave it alone.")
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+    except (OSError, SafetensorError) as error:
+        raise _unread(path, error) from None
+    return tensor
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _unread(path: Path, error: Exception) -> BittrueError:
+    return BittrueError(f"Cannot load the weights in {path}: {error}. Check that it is whole.")
 
 
 def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes: int) -> None:

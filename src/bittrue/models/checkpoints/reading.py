@@ -1,9 +1,10 @@
 """From a quantised checkpoint to a float32 model that carries the stored codes and scales."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.models.checkpoints import files
 from bittrue.models.checkpoints.dialects import FP8, Dialect, GptOss
+from bittrue.models.checkpoints.files import Unread
 from bittrue.models.checkpoints.layers import Layer, layers_of, pieces_of
 from bittrue.models.checkpoints.matrices import Parts, Stored, amax_behind
 from bittrue.nn import fixed
 from bittrue.nn.anatomy import Anatomy
+from bittrue.nn.paging import Shelf, pager_of
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.variants import Affine, stacked
 from bittrue.recipes.recipe import Recipe, Rule
@@ -39,10 +42,10 @@ def understood(place: str) -> Iterator[None]:
             raise BittrueError(f"it is malformed ({type(error).__name__}: {error}); fetch it again.") from error
 
 
-def read(folder: Path, name: str, dialect: Dialect, build: Callable[[dict[str, Tensor]], Any]) -> Any:
-    """`build` makes the model from a state dict, and refuses any scale tensor that is left in it."""
+def read(folder: Path, name: str, dialect: Dialect, build: Callable[[dict[str, Unread]], Any], streamed: bool) -> Any:
+    """`build` makes the model from its tensors, and refuses any scale tensor that is left among them."""
     tensors, record = files.read_tensors(folder), files.read_record(folder)
-    stored: dict[str, Stored] = {}
+    stored: MutableMapping[str, Stored] = Shelf() if streamed else {}
     for parts in dialect.parts(tensors):
         module = parts.prefix.removesuffix(".")
         with understood(f"{name}, at {module}"):
@@ -53,19 +56,25 @@ def read(folder: Path, name: str, dialect: Dialect, build: Callable[[dict[str, T
         _check_decoded(tensors)
         if not (stored or dialect.fp8_cache):
             raise BittrueError(f"it claims to be {dialect.name}, but no layer has such scales; mend its config.json.")
+    unread = {key: Unread(tensor.shape, tensor.detach) for key, tensor in tensors.items()}
     for module, found in stored.items():
-        values = [torch.from_numpy(weight.values()) for weight in found.weights]
         if isinstance(dialect, GptOss):
-            tensors[module] = torch.stack([matrix.T for matrix in values])
+            shape = len(found.weights), *found.weights[0].shape[::-1]
+            unread[module] = Unread(shape, partial(_expanded, stored, module, experts=True))
         else:
-            tensors[f"{module}.weight"] = values[0]
-    model = build(tensors)
+            unread[f"{module}.weight"] = Unread(found.weights[0].shape, partial(_expanded, stored, module))
+    model = build(unread)
     with located(name):
         held = _placed(model, stored, Path(name).name)
         if dialect.fp8_cache:
             held.recipe, held.cache_amax = replace(held.recipe, kv_cache=el.E4M3), _for_each_attention(model, cache)
     setattr(model, fixed.ATTRIBUTE, held)
     return model
+
+
+def _expanded(stored: Mapping[str, Stored], module: str, experts: bool = False) -> Tensor:
+    values = [torch.from_numpy(weight.values()) for weight in stored[module].weights]
+    return torch.stack([matrix.T for matrix in values]) if experts else values[0]
 
 
 def _check_decoded(tensors: dict[str, Tensor]) -> None:
@@ -91,9 +100,10 @@ def _for_each_attention(model: Any, amax: dict[tuple[str, str], float]) -> dict[
     return {name: (amax.get((name, "k"), el.E4M3.max), amax.get((name, "v"), el.E4M3.max)) for name in found}
 
 
-def _placed(model: Any, stored: dict[str, Stored], name: str) -> fixed.Fixed:
+def _placed(model: Any, stored: Mapping[str, Stored], name: str) -> fixed.Fixed:
     """Each stored matrix at its place in the model, under a recipe with a rule for each."""
-    held, rules, waiting = fixed.Fixed(Recipe(name, ())), dict[str, Rule](), dict(stored)
+    held, rules = fixed.Fixed(Recipe(name, ()), Shelf() if pager_of(model) else {}), dict[str, Rule]()
+    waiting: dict[str, Callable[[], Stored]] = {module: partial(stored.__getitem__, module) for module in stored}
     layers = list(layers_of(model))
     for layer in layers:
         if not (found := _gathered(model, layer, waiting)):
@@ -122,12 +132,12 @@ def _placed(model: Any, stored: dict[str, Stored], name: str) -> fixed.Fixed:
     return held
 
 
-def _gathered(model: Any, layer: Layer, waiting: dict[str, Stored]) -> Stored | None:
+def _gathered(model: Any, layer: Layer, waiting: MutableMapping[str, Callable[[], Stored]]) -> Stored | None:
     """The matrices that make up one parameter. Its experts share one input scale, the largest, as in servers."""
     if layer.key in waiting:
-        return waiting.pop(layer.key)
+        return waiting.pop(layer.key)()
     pieces = pieces_of(model, layer)
-    found = [waiting.pop(piece.name) for piece in pieces if piece.name in waiting]
+    found = [waiting.pop(piece.name)() for piece in pieces if piece.name in waiting]
     if not found:
         return None
     if type(layer.module).__name__ == "Conv1D" or layer.op == "conv":
