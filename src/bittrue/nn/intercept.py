@@ -42,12 +42,12 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[str] = []  # whose forward is running, outermost first
         self.mixed = False
-        self.ours = False  # the torch operations that now run are the emulator's own
 
 
 class Interceptor:
     def __init__(self, products: Products) -> None:
         self.products, self.anatomy, self.thread = products, products.anatomy, _Thread()
+        self.on = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -57,15 +57,13 @@ class Interceptor:
             raise BittrueError("This model is being emulated already; end that block first.")
         with ExitStack() as undo:
             for name, module in modules.items():
-                own = vars(module)
-                if "forward" in own:
-                    undo.callback(own.__setitem__, "forward", own["forward"])
-                elif hasattr(module, "forward"):
-                    undo.callback(own.pop, "forward", None)
-                else:  # a scripted container
-                    continue
-                own["forward"] = _Forward(self, name, module.forward)
+                if hasattr(module, "forward"):  # A scripted container has none.
+                    own, ours = vars(module), _Forward(self, name, module.forward)
+                    undo.callback(_restore, own, ours, own.get("forward"))
+                    own["forward"] = ours
             undo.enter_context(binding_checkpoints(self._bound))
+            self.on = True
+            undo.callback(setattr, self, "on", False)
             yield
 
     def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,6 +71,8 @@ class Interceptor:
 
     def inside(self, name: str, forward: Callable[[], Any]) -> Any:
         """Run one module's forward. The outermost turns the modes on, for its own thread."""
+        if not self.on:
+            return forward()
         modules = self.thread.modules
         modules.append(name)
         self.products.cache.enter(name)
@@ -120,6 +120,13 @@ class Interceptor:
 _signature = cache(inspect.signature)
 
 
+def _restore(own: dict[str, Any], ours: object, before: object) -> None:
+    """If a library such as Accelerate has wrapped ours since, its wrapper stays, and ours lies idle within."""
+    if own.get("forward") is ours:
+        own.pop("forward")
+        own.update({"forward": before} if before else {})
+
+
 class _Forward:
     def __init__(self, interceptor: Interceptor, name: str, forward: Callable[..., Any]) -> None:
         self.interceptor, self.name, self.__wrapped__ = interceptor, name, forward
@@ -128,7 +135,7 @@ class _Forward:
         return self.interceptor.inside(self.name, partial(self.__wrapped__, *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__deepcopy__":
+        if name in ("__deepcopy__", "__func__"):  # either would lead around this wrapper
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -148,18 +155,16 @@ class _Lowering(TorchFunctionMode):
             with self:
                 return _OPENED(*args, **kwargs)
         if func in LOWERINGS or func in SCALED:
-            interceptor.thread.ours = True
             try:
                 options = {key: value for key, value in kwargs.items() if key != "out"}
-                if func in SCALED:
-                    y = SCALED[func](interceptor.products, *args, **options)
-                else:
-                    y = interceptor.lowered(func, args, options)
+                with torch._C._DisableTorchDispatch():  # The audit is not for the emulator's own operations.
+                    if func in SCALED:
+                        y = SCALED[func](interceptor.products, *args, **options)
+                    else:
+                        y = interceptor.lowered(func, args, options)
                 return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
             except NotImplementedError:
                 pass  # It runs natively, and the audit reports it.
-            finally:
-                interceptor.thread.ours = False
         result = func(*args, **kwargs)
         if func in _COPIES and args[0].ndim > 1:
             interceptor.anatomy.note_copy(args[0], result)
@@ -171,8 +176,12 @@ class _Audit(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's guard against its compiler would cost more than the audit
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.thread.ours and _is_product(func):
+        if _is_product(func):
             self.escaped[f"{self.thread.modules[-1] or 'model'}: {func.overloadpacket.__name__}"] += 1
         with torch._C.DisableTorchFunction():
             return func(*args, **(kwargs or {}))
