@@ -1,19 +1,22 @@
+import errno
 import json
 import math
 import os
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
-from checkpoint_tools import DOWN, IDS, QUICK, rewrite, saved, tensors_in, tiny, with_tokenizer
+from checkpoint_tools import DOWN, IDS, QUICK, emulated, rewrite, saved, tensors_in, tiny, with_tokenizer
 from safetensors.torch import save_file
 
 import bittrue as bt
 from bittrue.models import calibrating, memory
 from bittrue.models.checkpoints import files
 from bittrue.models.loading import Source
-from bittrue.nn import products
+from bittrue.nn import paging, products, weights
+from bittrue.nn.calibration.blocks import Chain
 from bittrue.nn.paging import Shelf, is_hollow
 
 KINDS = {
@@ -92,6 +95,22 @@ def test_a_tied_head_that_is_stored_too(factor, run, folder, tmp_path):
     assert run(*command, "--stream") == run(*command)
 
 
+def test_a_model_that_is_no_chain_is_calibrated_whole_with_a_warning(folder, monkeypatch):
+    monkeypatch.setattr(Chain, "calls", lambda *_: {})
+    expected = emulated(bt.load(folder), "nvfp4+gptq", calibration=[IDS])
+    with pytest.warns(bt.BittrueWarning, match="no plain chain"):
+        found = emulated(Source(str(folder)).load(streamed=True), "nvfp4+gptq", calibration=[IDS])
+    assert torch.equal(found, expected)
+
+
+def test_no_room_for_the_codes(run, folder, monkeypatch):
+    def dump(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(paging, "pickle", SimpleNamespace(dump=dump, HIGHEST_PROTOCOL=5))
+    assert "BITTRUE_CACHE_DIR" in run("compare", folder, *QUICK, "--recipes", "int8+gptq", "--stream", status=2)
+
+
 def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypatch):
     seen, codes, real = [], [], products.Products.gemm
 
@@ -105,14 +124,14 @@ def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypat
         def call(*arguments):
             found = read(*arguments)
             for each in found if isinstance(found, list) else [found]:
-                if isinstance(each, bt.Quantized) and each.shape[0] != 32:  # not the activations
+                if isinstance(each, bt.Quantized):
                     codes.append(weakref.ref(each.packed))
             return found
 
         return call
 
     monkeypatch.setattr(products.Products, "gemm", gemm)
-    monkeypatch.setattr(products, "store", noted(products.store))
+    monkeypatch.setattr(weights, "store", noted(weights.store))
     monkeypatch.setattr(Shelf, "__getitem__", noted(Shelf.__getitem__))
     run("compare", folder, *QUICK, "--recipes", "nvfp4,nvfp4+gptq", "--gpu", "ideal", "--stream")
     assert all(blocks <= 1 and layers <= 7 for blocks, layers in seen)  # A block has seven layers.

@@ -1,5 +1,6 @@
 """Real processes, over gloo on loopback."""
 
+import itertools
 import json
 import os
 import shutil
@@ -9,10 +10,14 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from checkpoint_tools import DOWN, QUICK, rewrite, tensors_in
+from checkpoint_tools import QUICK
 
+import bittrue as bt
 from bittrue.models import compare
+from bittrue.models.memory import Placement
 from bittrue.models.store import Store
+from bittrue.models.team import Team
+from bittrue.models.work import Work
 
 PATIENCE = 240  # seconds, on a machine that is very busy
 BITTRUE = ("-m", "bittrue")
@@ -99,10 +104,24 @@ def test_another_workers_refusal_reaches_the_first(folder):
     assert "Worker 1: Unknown GPU 'b2000'" in error
 
 
-def test_workers_must_hold_the_same_weights(folder, tmp_path):
-    other = rewrite(shutil.copytree(folder, tmp_path / "m"), {f"{DOWN}.weight": -tensors_in(folder)[f"{DOWN}.weight"]})
-    with machines(*((*BITTRUE, "compare", model, *QUICK) for model in (folder, other))) as (first, _):
-        assert "Worker 1 has another model" in first.communicate(timeout=PATIENCE)[1]
+def test_workers_must_have_the_same_work_and_should_have_the_same_processor():
+    def beside(changed):
+        """A second worker that says what the first does, but for one field of one message."""
+        team, turns = Team(), itertools.count()
+
+        def gather(value):
+            turn = next(turns)
+            return [value, tuple("other" if (turn, i) == changed else each for i, each in enumerate(value))]
+
+        team.gather = gather
+        return Work(team, Placement(), stored=False)
+
+    with pytest.raises(bt.BittrueError, match="Worker 1 has another version"):
+        beside((0, 0))
+    with pytest.raises(bt.BittrueError, match="Worker 1 has another model"):
+        beside((1, 0)).share(["key"], None)
+    with pytest.warns(bt.BittrueWarning, match="different processors"):
+        assert beside((0, 1)).key([]) != beside(None).key([])
 
 
 @pytest.mark.parametrize("workers", [1, 2])
