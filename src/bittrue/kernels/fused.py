@@ -6,77 +6,28 @@ the exponents that were noted at packing prove it exact.
 """
 
 import math
-from dataclasses import dataclass
+import operator
+from functools import reduce
 
-from bittrue.formats.elements import FP32, FloatFormat
+from bittrue.formats.elements import FP32
 from bittrue.hardware.datapath import Datapath
 from bittrue.kernels import numbers
+from bittrue.kernels.aligning import Tops, position
+from bittrue.kernels.aligning import layouts as layouts
 from bittrue.kernels.code import Code, Memory
-from bittrue.kernels.panels import WIDTH, Panel, Patch
+from bittrue.kernels.panels import WIDTH
 from bittrue.kernels.storage import RUN
-from bittrue.kernels.tile import DEAD, RANGES, WILD, Tile, convert, cut, note_range, top_exponent
-from bittrue.kernels.values import BOOL, F32, F64, I16, I32, Type, Value
+from bittrue.kernels.tile import DEAD, Tile, convert, cut, top_exponent
+from bittrue.kernels.values import BOOL, F32, F64, I16, I32, Value, typed
 
-_HELD = 100  # A panel's floats have their exponent clamped to plus or minus this; the true one lies beside them.
 _HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
-_UNROLL = 4
-
-
-@dataclass(frozen=True)
-class FusedLayout:
-    """Values as float32, exponents as int16, and each patch's least and greatest exponent.
-
-    A's exponents are spread over the lanes a word at a time. So they are "paired", two k to a word on both sides; or,
-    where the k of a step do not come in pairs, A's are "doubled" to fill a word and B's are "plain".
-    """
-
-    fmt: FloatFormat
-    emin: int  # of the format that the datapath holds the operand in
-    exponents: str
-
-    @property
-    def planes(self) -> dict[str, tuple[Type, int]]:
-        exponents = {"paired": (I32, 2 * WIDTH), "doubled": (I32, 4 * WIDTH), "plain": (I16, 2 * WIDTH)}[self.exponents]
-        return {"values": (F32, 4 * WIDTH), "exponents": exponents, "ranges": RANGES}
-
-    def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
-        least, greatest = code.variable(code.constant(-DEAD, I32, RUN)), code.variable(code.constant(DEAD, I32, RUN))
-
-        def element(k: Value) -> Value:
-            significand, e = numbers.split(patch.at(k), self.fmt)
-            if self.emin != self.fmt.emin:
-                wide = (e + numbers.exponent(significand).min(0)).max(self.emin)
-                significand, e = significand * numbers.power_of_two(e - wide, F32), wide
-            if patch.scale:
-                significand, e = significand * patch.scale[0], e + patch.scale[1]
-            held, zero = e.max(-_HELD).min(_HELD), significand.eq(0)
-            panel.plane("values")[(patch.k + k) * WIDTH + patch.row] = significand * numbers.power_of_two(held, F32)
-            wild = held.ne(e) | ~(abs(significand) < math.inf)
-            least.value = least.value.min(e.where(zero, -DEAD))
-            greatest.value = greatest.value.max(e.where(wild, WILD).where(zero, DEAD))
-            return e.where(zero, DEAD)
-
-        share = 2 if self.exponents == "paired" else 1
-        with code.loop(0, RUN, share) as k:
-            e = element(k)
-            stored = e.to(I16) if self.exponents == "plain" else e & 0xFFFF | (element(k + 1) if share > 1 else e) << 16
-            panel.plane("exponents")[(patch.k + k) // share * WIDTH + patch.row] = stored
-        note_range(panel, patch, least.value, greatest.value)
-
-
-def layouts(dp: Datapath) -> list[FusedLayout]:
-    formats = [fmt for fmt in dp.inputs if isinstance(fmt, FloatFormat)]
-    ways = ("paired", "paired") if _paired(dp) else ("doubled", "plain")
-    return [FusedLayout(fmt, (dp.widen or fmt).emin, way) for fmt, way in zip(formats, ways, strict=True)]
-
-
-def _paired(dp: Datapath) -> bool:
-    return dp.terms % 2 == 0 and not dp.sparsity
 
 
 def has_quick_path(dp: Datapath) -> bool:
-    """Products must be exact in float32, and a few cut terms, each below 2^(F+2), must add up in an int32."""
-    return _product_bits(dp) <= 24 and dp.align_bits <= 27 and (dp.floor or 0) <= _HIGHEST
+    """Products must be exact in float32, a few cut terms, each below 2^(F+2), must add up in an int32, and a step must
+    hold whole sparse groups."""
+    whole_groups = dp.terms % (layouts(dp)[0].group // 2 or 1) == 0
+    return _product_bits(dp) <= 24 and dp.align_bits <= 27 and (dp.floor or 0) <= _HIGHEST and whole_groups
 
 
 def _product_bits(dp: Datapath) -> int:
@@ -103,7 +54,6 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
 class _Steps:
     def __init__(self, tile: Tile, acc: Memory) -> None:
         self.tile, self.code, self.dp, self.acc = tile, tile.code, tile.dp, acc
-        self.paired = _paired(self.dp)
         self.wild = self.code.variable(self.code.constant(0, BOOL))  # some c may be beyond the quick path's range
         self.c_emin = self.code.variable(self.code.constant(0, I32))
         # From this exponent up, 2^(F - E), 2^(E - F) and every bit of a product are normal float32 numbers.
@@ -121,103 +71,101 @@ class _Steps:
             with general:
                 self.general(k + offset)
 
-    def position(self, k: Value, term: Value, later: int = 0) -> Value:
-        """The k of a step's term number `term + later`. Interleaved steps take every so many pairs."""
-        skip = self.dp.interleave - 1
-        return k + term + (term & -2) * skip + (later + (later & -2) * skip)
-
-    def exponents(self, k: Value, row: Value, column: Value, height: int, lanes: int) -> list[Value]:
-        """For each of `height` rows, the largest exponent of a product."""
-        code, share = self.code, 1 + self.paired
-        tops = [code.variable(code.constant(2 * DEAD, I16, lanes * share)) for _ in range(height)]
-        unroll = math.gcd(self.dp.terms, _UNROLL * share)
-        with code.loop(0, self.dp.terms, unroll) as term:
-            first = self.position(k, term) // share * WIDTH
-            a, b = self.tile.a.plane("exponents") + (first + row), self.tile.b.plane("exponents") + column
-            for word in range(unroll // share):
-                at = word * self.dp.interleave * WIDTH
-                for i, top in enumerate(tops):
-                    of_b = b.load(self.tile.partner(first + at, row, i), lanes).view(I16)
-                    top.value = top.value.max(a[at + i].spread(lanes * share // 2).view(I16) + of_b)
-        if not self.paired:
-            return [top.value.to(I32) for top in tops]
-        return [top.value.max((top.value.view(I32) << 16).view(I16)).view(I32) >> 16 for top in tops]
-
     def general(self, k: Value) -> None:
-        code, dp, lanes = self.code, self.dp, self.code.target.lanes
+        code, dp, tile, lanes = self.code, self.dp, self.tile, self.code.target.lanes
+        left, right = layouts(dp)
         self.wild.value = code.constant(0, BOOL)
-        with self.tile.blocks(1, lanes) as (row, column):
+        with tile.blocks(1, lanes) as (row, column):
+
+            def product(term: Value) -> tuple[Value, Value]:
+                at = (k + position(dp, term)) * WIDTH
+                a, b = left.element(tile.a, at + row, 0), right.element(tile.b, tile.partner(at, row) + column, lanes)
+                return a[0] * b[0], a[1] + b[1]
+
+            largest = code.variable(code.constant(DEAD, I32, lanes))
+            with code.loop(0, dp.terms) as term:
+                largest.value = largest.value.max(product(term)[1])
             acc = self.acc + (row * WIDTH + column)
             c = acc.load(0, lanes)
-            top = top_exponent(self.exponents(k, row, column, 1, lanes)[0], c, self.c_emin.value, dp)
+            top = top_exponent(largest.value, c, self.c_emin.value, dp)
             scale = numbers.power_of_two(dp.align_bits - top, F64)
             total = code.variable(cut(c, scale))
             with code.loop(0, dp.terms) as term:
-                at = self.position(k, term)
-                partner = self.tile.partner(at * WIDTH, row) // WIDTH
-                product = self.exact(self.tile.a, at, row, 0) * self.exact(self.tile.b, partner, column, lanes)
-                total.value += cut(product, scale)
+                total.value += cut(product(term)[0], scale)
             acc[0] = d = convert(total.value * numbers.power_of_two(top - dp.align_bits, F64), dp)
             tame = d.eq(0) | (abs(d) >= 2.0**self.lowest) & (abs(d) < 2.0**_HIGHEST)
             self.wild.value |= (~tame).any()
         self.c_emin.value = code.constant(dp.sum_format.emin, I32)
 
-    def exact(self, panel: Panel, k: Value, row: Value, lanes: int) -> Value:
-        """An operand's true value, as float64."""
-        value = panel.plane("values").load(k * WIDTH + row, lanes).to(F64)
-        e = panel.plane("exponents").load(k // (1 + self.paired) * WIDTH + row, lanes)
-        e = e << ((~k & 1) * 16).to(I32) >> 16 if self.paired else e.to(I16).to(I32)
-        return value * numbers.power_of_two((e - e.max(-_HELD).min(_HELD)).max(-500), F64)
-
     def quick(self, k: Value) -> None:
-        dp, target = self.dp, self.code.target
+        dp, target, tops = self.dp, self.code.target, Tops(self.tile)
         height, lanes = target.registers // 8, 2 * target.lanes
         # Raising the floor to `lowest` changes nothing: only c can lie below it, and then has no bit to lose.
         floor = self.lowest if dp.floor is None else max(dp.floor, self.lowest)
+        tops.find(k, floor)
         with self.tile.blocks(height, lanes) as (row, column):
             acc = self.acc + (row * WIDTH + column)
             scales = []
-            for i, products in enumerate(self.exponents(k, row, column, height, lanes)):
+            for i, products in enumerate(tops.powers(row, column, height, lanes)):
                 c = acc.load(i * WIDTH, lanes)
-                top = (products.max(floor) + 127 << 23).max(c.bits & 0x7F800000)  # 2^E
+                top = products.max(c.bits & 0x7F800000)  # 2^E
                 if dp.sum_format.emin > floor:
                     top = top.where(c.ne(0), top.max(dp.sum_format.emin + 127 << 23))
                 scales.append(((254 + dp.align_bits << 23) - top).view(F32))
             run = 1 << 29 - dp.align_bits  # terms that one int32 can hold
             parts = [self.sums(k, at, min(at + run, dp.terms), row, column, scales) for at in range(0, dp.terms, run)]
-            for i, scale in enumerate(scales):
-                sums = [part[i] for part in parts]
-                c = (acc.load(i * WIDTH, lanes) * scale).to(I32)
-                sums = [*sums[:-1], sums[-1] + c] if dp.terms % run else [*sums, c]
-                acc[i * WIDTH] = self.result(sums, ((254 << 23) - scale.bits).view(F32))
+            self.store(acc, parts, scales)
 
     def sums(self, k: Value, first: int, stop: int, row: Value, column: Value, scales: list[Value]) -> list[Value]:
-        code, lanes = self.code, scales[0].lanes
+        code, tile, lanes = self.code, self.tile, scales[0].lanes
         sums = [code.variable(code.constant(0, I32, lanes)) for _ in scales]
-        unroll = math.gcd(stop - first, _UNROLL)
+        unroll = math.gcd(stop - first, 8 // len(scales))
         with code.loop(first, stop, unroll) as term:
             for later in range(unroll):
-                at = self.position(k, term, later) * WIDTH
-                a, b = self.tile.a.plane("values") + (at + row), self.tile.b.plane("values") + column
+                at = (k + position(self.dp, term, later)) * WIDTH
+                a, b = tile.a.plane("values") + (at + row), tile.b.plane("values") + column
                 for i, (total, scale) in enumerate(zip(sums, scales, strict=True)):
-                    total.value += (a[i] * b.load(self.tile.partner(at, row, i), lanes) * scale).to(I32)
+                    total.value += (a[i] * b.load(tile.partner(at, row, i), lanes) * scale).to(I32)
         return [total.value for total in sums]
 
-    def result(self, sums: list[Value], unit: Value) -> Value:
-        """The total of `sums`, which may need more than 32 bits, times `unit` and rounded."""
-        dp = self.dp
+    def store(self, acc: Memory, parts: list[list[Value]], scales: list[Value]) -> None:
+        """Add up each row's parts and its c, which may need more than 32 bits, and round."""
+        dp, lanes = self.dp, scales[0].lanes
+
+        def finish(wide: bool) -> None:
+            for i, scale in enumerate(scales):
+                sums = [*(part[i] for part in parts), (acc.load(i * WIDTH, lanes) * scale).to(I32)]
+                unit = ((254 << 23) - scale.bits).view(F32)
+                if wide:
+                    d = convert(reduce(operator.add, (part.to(F64) for part in sums)) * unit.to(F64), dp)
+                    self.wild.value |= abs(d).eq(math.inf).any()
+                else:
+                    d = _toward_zero(self.code, reduce(operator.add, sums), dp) * unit
+                acc[i * WIDTH] = d
+
         if dp.rounding != "toward_zero" or dp.accumulate != FP32:
-            d = convert(sum((part.to(F64) for part in sums[1:]), sums[0].to(F64)) * unit.to(F64), dp)
-            self.wild.value |= abs(d).eq(math.inf).any()
-            return d
-        total = sum(sums[1:], sums[0])
-        if (dp.terms + 1) << dp.align_bits + 2 <= 1 << 24:
-            rounded = total.to(F32).bits
-        else:  # Split the total into two exact floats. Their sum's error tells if it was rounded away from zero.
-            upper = sum((part >> 16 for part in sums[1:]), sums[0] >> 16)
-            high, low = upper.to(F32) * 65536.0, (total - (upper << 16)).to(F32)
-            nearest = high + low
-            rounded = nearest.bits - ((low - (nearest - high)) * nearest < 0).to(I32)
-        if dp.result_bits is not None:
-            rounded &= -1 << 23 - dp.result_bits
-        return rounded.view(F32) * unit
+            finish(wide=True)
+        elif 4 * dp.terms + 2 << dp.align_bits <= 1 << 31:
+            finish(wide=False)
+        else:  # Products seldom agree in sign and size for long enough to fill an int32.
+            limit = 1 << 30 - (len(parts) - 1).bit_length()
+            outside = reduce(operator.or_, (part + limit for row in parts for part in row)) & -2 * limit
+            with self.code.either(outside.ne(0).any()) as (large, small):
+                with small:
+                    finish(wide=False)
+                with large:
+                    finish(wide=True)
+
+
+def _toward_zero(code: Code, total: Value, dp: Datapath) -> Value:
+    """An int32 as a float32, cut to the result's width."""
+    if 4 * dp.terms + 2 << dp.align_bits <= 1 << 24:
+        rounded = total.to(F32).bits
+    elif code.target.lanes == 16:
+        name, mode = "llvm.x86.avx512.sitofp.round.v16f32.v16i32", code.constant(11, I32)
+        low, high = (total.intrinsic(name, typed(F32, 16), [total.shuffle(range(i, i + 16)), mode]) for i in (0, 16))
+        rounded = low.shuffle(range(32), high).bits
+    else:  # With the first bit that will not fit cleared, the nearest float is the one below.
+        size = abs(total)
+        rounded = (size & ~size.lshr(24)).to(F32).bits | total & -1 << 31
+    return (rounded if dp.result_bits is None else rounded & -1 << 23 - dp.result_bits).view(F32)
