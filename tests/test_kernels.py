@@ -114,7 +114,9 @@ def test_random_datapaths(seed):
     check_against_reference(dp, promote_every=2 * dp.k if rng.random() < 0.2 else None)
 
 
-@pytest.mark.parametrize("exponent", [-135, -126, -118, -104, -101, -100, -99, -60, 88, 90, 91, 110, 124, 127])
+@pytest.mark.parametrize(
+    "exponent", [-135, -126, -118, -104, -101, -100, -99, -60, 60, 61, 62, 88, 90, 91, 110, 124, 127]
+)
 def test_the_edges_of_the_quick_path(exponent):
     rng = np.random.default_rng(abs(exponent))
     for share in (0.5, 0.05, 0.99):
@@ -123,6 +125,16 @@ def test_the_edges_of_the_quick_path(exponent):
         a[:, 32:48] = 0
         fast, slow = (bt.matmul(a, b, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
         assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize(("inputs", "largest"), [("fp16", 2 - 2**-10), ("bf16", 2 - 2**-7), ("e4m3", 1.875)])
+def test_sums_that_overflow_32_bits(inputs, largest, target):
+    """Products agree in sign and size for a longer run in each row, and in some steps for none."""
+    rng = np.random.default_rng(0)
+    a = np.where(np.arange(96) % 32 < np.arange(33)[:, None], largest, rng.uniform(-0.1, 0.1, (33, 96)))
+    a[:, :32] /= 64  # a c that is near the products in size
+    b = np.ones((96, 1)) * [largest, -largest, 1, -1.5]
+    assert_same_bits(*(bt.matmul(a, b, gpu="b200", inputs=inputs, backend=name) for name in ("cpu", "reference")))
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
@@ -141,7 +153,7 @@ def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
         assert_same_bits(*(bt.matmul(sides[0], sides[1].T, datapath=dp, backend=name) for name in ("cpu", "reference")))
 
 
-@pytest.mark.parametrize("inputs", ["fp16", "bf16", "mxfp8"])
+@pytest.mark.parametrize("inputs", ["fp16", "bf16", "e5m2", "mxfp8"])
 def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monkeypatch, tmp_path):
     def poisoned(steps, k):
         steps.acc[0] = steps.code.constant(np.nan, steps.acc.element)
@@ -164,9 +176,9 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
     if inputs not in ("bf16", "int8", "fp64"):
         a, b = bt.quantize(a, inputs), bt.quantize(b, inputs, axis=-2)
     whole = bt.matmul(a, b, gpu="b200", inputs=inputs)
-    for threads, slabs in (("1", (1, 1)), ("5", (70_000, 40_000))):
+    for threads, slab in (("1", 1), ("5", 70_000), ("3", 1 << 20)):
         monkeypatch.setenv("BITTRUE_THREADS", threads)
-        monkeypatch.setattr(matmul, "SLABS", slabs)
+        monkeypatch.setattr(matmul, "SLAB", slab)
         assert_same_bits(bt.matmul(a, b, gpu="b200", inputs=inputs), whole)
 
     def some(x, index):
@@ -174,6 +186,7 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
             return x[index]
         return bt.Quantized.from_codes(inputs, x.codes[index], x.scales[index], x.global_scale, x.axis)
 
+    assert_same_bits(bt.matmul(some(a, np.s_[..., 69:, :]), b, gpu="b200", inputs=inputs), whole[..., 69:, :])
     few = some(a, np.s_[..., ::23, :]), some(b, np.s_[..., ::11])
     assert_same_bits(whole[..., ::23, ::11], bt.matmul(*few, gpu="b200", inputs=inputs, backend="reference"))
 
@@ -205,7 +218,7 @@ def test_working_memory_is_bounded_by_the_slabs():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (d == 4096).all()
-    assert peak < sum(matmul.SLABS) + 3 * d.nbytes
+    assert peak < matmul.SLAB + 3 * d.nbytes
 
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "int8"])
@@ -213,7 +226,7 @@ def test_kernels_build_for_arm(inputs):
     arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon",)), bt.datapath("b200", inputs)
     layout = matmul._KINDS[dp.kind].layouts(dp)[0]
     for writer, records in (
-        (matmul._tiles, (dp, False, False)),
+        (matmul._tiles, (dp, False, False, False)),
         (panels.pack, (layout, 8, True, False, dp.scale, dp.block)),
     ):
         machine_code = jit.build(writer, records, arm).partition(b"\n")[2]

@@ -44,25 +44,28 @@ class FusedLayout:
             for k in range(2 * RUN):
                 gaps[k * WIDTH] = code.constant(_FAR, I8, RUN)
         with code.loop(0, RUN) as k:
-            x = numbers.decode(patch.at(k), self.fmt)
-            high = e = self._exponent(x)
             if patch.scale:
-                significand, e = numbers.scaled(x, -e) * patch.scale[0], e + patch.scale[1]
+                significand, e = self._split(patch.at(k))
+                significand, e = significand * patch.scale[0], e + patch.scale[1]
                 held = e.max(-_HELD).min(_HELD)
                 x = significand * numbers.power_of_two(held, F32)
-                high = e.where(held.ne(e), WILD).where(x.eq(0), DEAD).where(~(abs(x) < math.inf), WILD)
+                high = e.where(x.eq(0), DEAD).where(~(abs(x) < math.inf), WILD)
                 (panel.plane("exponents") + first)[k * WIDTH] = e.to(I16)
+            else:
+                x = numbers.decode(patch.at(k), self.fmt)
+                high = e = self._exponent(x)
             values[k * WIDTH] = x
-            e = e.where(x.eq(0), _TOP - _FAR)
             least.value, greatest.value = least.value.where(x.ne(0), least.value.min(e)), greatest.value.max(high)
+            gap = (_TOP - e).where(x.eq(0), _FAR).to(I8)
             if self.group:
                 stored, place = gaps + k // (self.group // 2) * (self.group * WIDTH), patch.positions.load(k * RUN, RUN)
                 for i in range(self.group):
                     before = stored.load(i * WIDTH, RUN)
-                    stored[i * WIDTH] = before.where(place.eq(i), before.call("umin", (_TOP - e).to(I8)))
+                    stored[i * WIDTH] = before.where(place.eq(i), before.call("umin", gap))
             else:
-                gaps[k * WIDTH] = (_TOP - e).to(I8)
-        note_range(panel, patch, least.value, greatest.value.where(greatest.value > _TOP, WILD))
+                gaps[k * WIDTH] = gap
+        wild = (greatest.value > _TOP) | (least.value < -_HELD) & self.scaled
+        note_range(panel, patch, least.value, greatest.value.where(wild, WILD))
 
     def element(self, panel: Panel, at: Value, lanes: int) -> tuple[Value, Value]:
         """The true value, as float64, and the exponent."""
@@ -71,6 +74,13 @@ class FusedLayout:
             return x.to(F64), self._exponent(x).where(x.eq(0), DEAD)
         e = panel.plane("exponents").load(at, lanes).to(I32)
         return x.to(F64) * numbers.power_of_two(e - e.max(-_HELD).min(_HELD), F64), e.where(x.eq(0), DEAD)
+
+    def _split(self, codes: Value) -> tuple[Value, Value]:
+        significand, e = numbers.split(codes, self.fmt)
+        if self.emin == self.fmt.emin:
+            return significand, e
+        wide = (e + numbers.exponent(significand).min(0)).max(self.emin)
+        return significand * numbers.power_of_two(e - wide, F32), wide
 
     def _exponent(self, x: Value) -> Value:
         e = numbers.exponent(x) if self.emin >= -126 else numbers.exponent(x.to(F64)).to(I32).min(128)
@@ -100,7 +110,7 @@ class Tops:
 
     def find(self, k: Value, floor: int) -> None:
         tile, code, dp = self.tile, self.tile.code, self.tile.dp
-        lanes, words, span = code.target.lanes, code.target.registers // 4, 2 if dp.sparsity else 1
+        lanes, words, span = code.target.lanes, tile.height(code.target.registers // 4), 2 if dp.sparsity else 1
         unroll, fourfold = math.gcd(dp.terms * span, 2), [lane // 4 for lane in range(4 * lanes)]
         spots = [(4 * i, j * lanes) for i in range(words) for j in range(2)]
         with tile.blocks(4 * words, 2 * lanes) as (row, column):

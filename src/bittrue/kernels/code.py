@@ -11,6 +11,7 @@ from bittrue.kernels.values import I8, I32, I64, Type, Value, typed, width
 
 Index = Value | int
 ENTRY = "kernel"
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
 _DEFAULT_MXCSR = 0x1F80
 
 
@@ -33,6 +34,14 @@ class Memory:
 
     def load(self, index: Index, lanes: int) -> Value:
         return self.pointer.new(self.builder.load((self + index)._typed(lanes), align=1))
+
+    def count(self) -> Value:
+        """The integer here, to which 1 is added before any other thread can read it."""
+        return self.pointer.new(self.builder.atomic_rmw("add", self._typed(0), self.element(1), "monotonic"))
+
+    @property
+    def address(self) -> Value:
+        return self.pointer.new(self.builder.ptrtoint(self.pointer.ir, I64))
 
     def view(self, element: Type) -> "Memory":
         return Memory(self.pointer, element)
@@ -67,7 +76,7 @@ class Code:
         self.target = target
         self.module = ir.Module()
         self.module.triple = target.triple
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), ENTRY)
+        function = ir.Function(self.module, _SIGNATURE, ENTRY)
         function.attributes.add("nounwind")
         self._prologue = ir.IRBuilder(function.append_basic_block())
         self._body = function.append_basic_block()
@@ -161,11 +170,21 @@ class Code:
 
     @contextmanager
     def tasks(self) -> Iterator[Value]:
-        count = Memory(Value(self.builder, self._words), I64)[1]
+        words = Memory(Value(self.builder, self._words), I64)
+        count = words[1]
         with self._repeat() as only_while:
-            task = Value(self.builder, self.builder.atomic_rmw("add", self._words, I64(1), "monotonic"))
+            task = words.count()
             only_while(task < count)
             yield task
+
+    def call(self, kernel: Value, words: Memory) -> None:
+        """Run the kernel at this address."""
+        self.builder.call(self.builder.inttoptr(kernel.ir, _SIGNATURE.as_pointer()), [words._typed(0)])
+
+    def prefetch(self, place: Memory) -> None:
+        """A hint, so the address need not be valid."""
+        how = [self.constant(setting, I32) for setting in (0, 3, 1)]  # to read, keep, as data
+        place.pointer.intrinsic("llvm.prefetch.p0", ir.VoidType(), [place.pointer.new(place.view(I8)._typed(0)), *how])
 
     def load_some(self, source: Memory, count: Value, lanes: int) -> Value:
         """A vector of the first `count` elements, then zeros. Reads nothing beyond them."""

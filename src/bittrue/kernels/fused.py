@@ -18,7 +18,7 @@ from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH
 from bittrue.kernels.storage import RUN
 from bittrue.kernels.tile import DEAD, Tile, convert, cut, top_exponent
-from bittrue.kernels.values import BOOL, F32, F64, I16, I32, Value, typed
+from bittrue.kernels.values import BOOL, F32, F64, I32, Value, typed
 
 _HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
 
@@ -99,7 +99,7 @@ class _Steps:
 
     def quick(self, k: Value) -> None:
         dp, target, tops = self.dp, self.code.target, Tops(self.tile)
-        height, lanes = target.registers // 8, 2 * target.lanes
+        height, lanes = self.tile.height(target.registers // 8), 2 * target.lanes
         # Raising the floor to `lowest` changes nothing: only c can lie below it, and then has no bit to lose.
         floor = self.lowest if dp.floor is None else max(dp.floor, self.lowest)
         tops.find(k, floor)

@@ -38,22 +38,24 @@ class GroupedLayout:
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         assert patch.scale
-        wholes = [(numbers.decode(patch.at(k), E2M1) * 2).to(I32) for k in range(GROUP)]
-        held = [whole + _LIFT if self.side == "b" else whole & 0xFF for whole in wholes]
-        pairs = [held[k] | held[k + 1] << 8 for k in range(0, GROUP, 2)]
-        choices = _CHOICES if self.sparse and self.side == "b" else [(0, 1), (2, 3)]
-        words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in choices]
+        wholes = [_doubled(patch.four(k).view(I8)) for k in range(0, GROUP, 4)]
+        words = [(whole + _LIFT if self.side == "b" else whole).view(I32) for whole in wholes]
+        if self.sparse and self.side == "b":
+            pairs = [pair for word in words for pair in (word & 0xFFFF, word.lshr(16))]
+            words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in _CHOICES]
         for i, word in enumerate(words):
             panel.plane("bytes")[(patch.k // GROUP * len(words) + i) * WIDTH + patch.row] = word
-        places: list[Value | int] = list(range(GROUP))
+        flags = [whole.call("umin", 1).view(I32) for whole in wholes]
         if self.sparse and self.side == "a":
             positions = [patch.positions.load(k * GROUP, GROUP) for k in range(GROUP)]
-            places = [position + k // 4 * 8 for k, position in enumerate(positions)]
+            bits = [(flags[k // 4] >> k % 4 * 8 & 1) << position + k // 4 * 8 for k, position in enumerate(positions)]
             for i in range(_WORDS):
                 low, high, word_number = positions[4 * i] >> 1, positions[4 * i + 2] >> 1, patch.k // 4 + i
                 choice = (high * (high - 1) >> 1) + low + word_number.to(I32) * len(_CHOICES)
                 panel.plane("partners")[word_number * WIDTH + patch.row] = choice * WIDTH
-        live = reduce(operator.or_, (whole.ne(0).to(I32) << at for whole, at in zip(wholes, places, strict=True)))
+        else:  # The multiply gathers a word's four flags in its top byte.
+            bits = [(flag * 0x01020408).lshr(24) << 4 * i for i, flag in enumerate(flags)]
+        live = reduce(operator.or_, bits)
         significand, e = patch.scale
         at = patch.k // GROUP * WIDTH + patch.row
         panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
@@ -62,9 +64,16 @@ class GroupedLayout:
         note_range(
             panel, patch, e.where(live.eq(0), -DEAD), e.where(live.eq(0), DEAD).where(significand.ne(significand), WILD)
         )
-        panel.plane("offsets")[at] = (
-            reduce(Value.__add__, wholes) * -_LIFT
-        )  # takes the other side's lift out of a dot product
+        if self.side == "a":  # This takes B's lift out of a dot product.
+            four = reduce(operator.add, wholes).view(I32)
+            panel.plane("offsets")[at] = reduce(operator.add, (four << 8 * i >> 24 for i in range(4))) * -_LIFT
+
+
+def _doubled(codes: Value) -> Value:
+    """Twice the value of E2M1 codes, a byte each: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign."""
+    size = codes & 7
+    size += size.call("usub.sat", 4) + size.call("usub.sat", 6) * 2
+    return size.where((codes & 8).ne(0), -size)
 
 
 def layouts(dp: Datapath) -> list[GroupedLayout]:
@@ -126,7 +135,7 @@ class _Step:
 
     def quick(self) -> None:
         """The exact sum, cut to the result's width."""
-        dp, height = self.dp, self.tile.code.target.registers // 16
+        dp, height = self.dp, self.tile.height(self.tile.code.target.registers // 16)
         together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
         dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
         with self.tile.blocks(height, 2 * self.lanes) as (top, left):

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import Any
 
@@ -25,18 +25,22 @@ _LOCK = threading.Lock()  # LLVM's context is not thread-safe
 class Kernel:
     def __init__(self, target: Target, entry: bytes) -> None:
         header, _, machine_code = entry.partition(b"\n")
-        self._arguments = header.decode().split()
+        self.arguments = header.decode().split()
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"')
         self._engine = llvm.create_mcjit_compiler(empty, _machine(target))  # owns the code's memory
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(ENTRY))
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def __call__(self, tasks: int, **arguments: Argument) -> None:
         """Run all the tasks. Arrays pass by address, and an argument that this variant does not read is ignored."""
-        given = (arguments[name] for name in self._arguments)
+        threads.run(self._function, self.words(tasks, arguments), tasks)
+
+    def words(self, tasks: int, arguments: Mapping[str, Argument]) -> NDArray[np.int64]:
+        given = [arguments[name] for name in self.arguments]
         words = [value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in given]
-        threads.run(self._function, np.array([0, tasks, *words], np.int64), tasks)
+        return np.array([0, tasks, *words], np.int64)
 
 
 def kernel(writer: Writer, *records: Hashable) -> Kernel:

@@ -4,17 +4,20 @@ In a panel the 32 rows lie side by side, so a vector holds neighbouring outputs 
 sequence of planes, each with a fixed number of bytes for every k.
 """
 
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Protocol
 
 from bittrue.formats.elements import FloatFormat
 from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.storage import RUN, load_codes
-from bittrue.kernels.values import I8, I32, I64, Type, Value
+from bittrue.kernels.values import I8, I16, I32, I64, Type, Value
 
 WIDTH = 32
+_AHEAD = 128  # bytes along a row of the source
 
 
 @dataclass
@@ -34,14 +37,30 @@ class Panel:
 class Patch:
     """RUN values of k for RUN rows, on their way into a panel."""
 
-    codes: Memory  # [k][row]
+    words: Memory  # [k // share][row]
+    share: int  # codes in a word, the first lowest
     k: Value
     row: Value  # the first of them within the panel
     scale: tuple[Value, Value] | None  # significand and exponent of each row's block scale
     positions: Memory  # [k][row], of a sparse operand
 
     def at(self, k: Value | int) -> Value:
-        return self.codes.load(k * RUN, RUN)
+        word, bits = self.words.load(k // self.share * RUN, RUN), 32 // self.share
+        if self.share == 1:
+            return word
+        return word.lshr((word.like(k) % self.share * bits).to(I32)) & (1 << bits) - 1
+
+    def four(self, k: int) -> Value:
+        """Four codes from `k`, a multiple of 4, a byte each."""
+        if self.share != 8:
+            return reduce(operator.or_, (self.at(k + i) << 8 * i for i in range(4)))
+        pairs = (
+            self.words.load(k // 8 * RUN, RUN)
+            .view(I8)
+            .shuffle([i // 2 * 4 + k % 8 // 2 + i % 2 for i in range(2 * RUN)])
+        )
+        apart = pairs.to(I16, unsigned=True)
+        return ((apart | apart << 4) & 0x0F0F).view(I32)
 
 
 class Layout(Hashable, Protocol):
@@ -81,29 +100,37 @@ def pack(
     code: Code, layout: Layout, bits: int, k_major: bool, sparse: bool, scale: FloatFormat | None, block: int
 ) -> None:
     """The packing kernel. `k_major` says that the source is contiguous along k, and not along its rows."""
+    out = code.memory("out")  # the first argument, so that a kernel which calls this one can set it
     rows, k, depth, first, panels = map(code.integer, ("rows", "k", "depth", "first", "panels"))
     pitch, element = code.integer("pitch"), I64 if bits == 64 else I32
+    share = 32 // bits if k_major and bits in (4, 8, 16) else 1  # Codes that share a word are transposed together.
     tile, positions = code.array(element, RUN * RUN), code.array(I32, RUN * RUN)
     with code.tasks() as task:
         matrix = code.memory("index", I64)[task // panels]
         source = code.memory("source") + matrix * code.integer("matrix_pitch")
-        panel = Panel(code.memory("out") + task * depth * bytes_per_k(layout), depth, layout.planes)
-        with code.loop(0, depth, RUN) as start, code.loop(0, WIDTH, RUN) as half:
+        panel = Panel(out + task * depth * bytes_per_k(layout), depth, layout.planes)
+        with code.loop(0, depth, RUN * share) as left, code.loop(0, WIDTH, RUN) as half:
             row = first + task % panels * WIDTH + half
-            line, lines, along, length = (row, rows, start, k) if k_major else (start, k, row, rows)
+            line, lines, along, length = (row, rows, left, k) if k_major else (left, k, row, rows)
             with code.loop(0, RUN) as i:
-                count = (length - along).where(line + i >= lines, 0)
-                tile[i * RUN] = load_codes(code, source + (line + i) * pitch, along, count, bits)
+                codes, count = source + (line + i) * pitch, (length - along).where(line + i >= lines, 0)
+                code.prefetch(codes + (along * bits // 8 + (_AHEAD if k_major else pitch * RUN)))
+                if share == 1:
+                    tile[i * RUN] = load_codes(code, codes, along, count, bits)
+                else:
+                    tile[i * RUN] = code.load_some(codes + along * bits // 8, count * bits + 7 >> 3, 4 * RUN).view(I32)
             if k_major:
                 _transpose(tile)
-            if sparse:
-                with code.loop(0, RUN) as i:
-                    line_of_positions = code.memory("positions") + (matrix * rows + row + i) * k
-                    count = (k - start).where(row + i >= rows, 0)
-                    positions[i * RUN] = load_codes(code, line_of_positions, start, count, 8)
-                _transpose(positions)
-            split = numbers.split(_scales(code, matrix, row, start, block), scale) if scale else None
-            layout.pack(code, panel, Patch(tile, start, half, split, positions))
+            with code.loop(left, (left + RUN * share).min(depth), RUN) as start:
+                if sparse:
+                    with code.loop(0, RUN) as i:
+                        line_of_positions = code.memory("positions") + (matrix * rows + row + i) * k
+                        count = (k - start).where(row + i >= rows, 0)
+                        positions[i * RUN] = load_codes(code, line_of_positions, start, count, 8)
+                    _transpose(positions)
+                split = numbers.split(_scales(code, matrix, row, start, block), scale) if scale else None
+                words = tile + (start - left) * (RUN // share)
+                layout.pack(code, panel, Patch(words, share, start, half, split, positions))
 
 
 def _scales(code: Code, matrix: Value, row: Value, start: Value, block: int) -> Value:

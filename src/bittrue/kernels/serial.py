@@ -48,7 +48,7 @@ def layouts(dp: Datapath) -> list[PlainLayout]:
 def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
     code, dp = tile.code, tile.dp
     a, b = tile.a.plane("values"), tile.b.plane("values")
-    height, lanes = 4, code.target.lanes * (1 if needs_float64(dp) else 2)
+    height, lanes = tile.height(4), code.target.lanes * (1 if needs_float64(dp) else 2)
     from_zero = dp.kind == "integer" or dp.c_last
     run = dp.terms if from_zero else 128  # short enough for both panels to stay in the first-level cache
     with code.loop(start, stop, run) as first, tile.blocks(height, lanes) as (row, column):

@@ -26,6 +26,11 @@ class Tile:
     rows: Value  # how many are real; the rest are zero padding, and may be computed or skipped
     columns: Value
     acc: Memory
+    one_row: bool
+
+    def height(self, most: int) -> int:
+        """Rows in a block of registers that has room for `most`."""
+        return 1 if self.one_row else most
 
     @contextmanager
     def blocks(self, height: int, lanes: int) -> Iterator[tuple[Value, Value]]:
