@@ -1,29 +1,113 @@
-"""gpu="ideal": the operands' values, multiplied in the host's float32."""
+"""gpu="ideal": the operands' values, multiplied in the host's float32.
 
+Few rows meet narrow weights in a kernel that decodes them in registers. Many rows meet them a slab at a time.
+"""
+
+import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.gemm import operands
+from bittrue.formats import elements as el
+from bittrue.formats.schemes import Encoding, Scheme, element_of
+from bittrue.gemm import operands, slabs
 from bittrue.gemm.operands import Side
 from bittrue.hardware.lookup import Pair
+from bittrue.kernels import streaming
+from bittrue.quant.arrays import format_of
+from bittrue.quant.blocks import block_size
 from bittrue.quant.casts import floats
+from bittrue.quant.quantized import Quantized
+from bittrue.quant.scales import stores_codes
+from bittrue.quant.sparse import Sparse
+
+FEW = 32  # rows
+Floats = NDArray[np.float32]
+_Input = tuple[Side, Encoding | None]  # and the format that its values are yet to be rounded to
 
 
 def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding: str | None) -> NDArray[Any]:
     with np.errstate(all="ignore"):
-        x, y = (
-            operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
-            for side, encoding in zip((a, b), pair or (None, None), strict=True)
-        )
-        y = y.swapaxes(-1, -2)
-        # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
-        if "torch" in sys.modules and all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
-            torch = sys.modules["torch"]
-            with torch.autocast("cpu", enabled=False):
-                d: NDArray[Any] = torch.matmul(torch.from_numpy(x), torch.from_numpy(y)).numpy()
+        left, right = (_input(side, own, rounding) for side, own in zip((a, b), pair or (None, None), strict=True))
+        if b.shape[-2] <= FEW < a.shape[-2] and _weights(*left):
+            d = np.ascontiguousarray(_product(right, left, rounding).swapaxes(-1, -2))
         else:
-            d = np.matmul(x, y)
+            d = _product(left, right, rounding)
         return d if c is None else d + floats(c).astype(np.float32)
+
+
+def _input(side: Side, encoding: Encoding | None, rounding: str | None) -> _Input:
+    """Quantising comes first, since a scale may depend on the whole tensor."""
+    if isinstance(side, Sparse):
+        kept, encoding = _input(side.kept, encoding, rounding)
+        return replace(side, kept=kept), encoding  # type: ignore[arg-type]
+    if isinstance(encoding, Scheme):
+        return operands.encoded(side, encoding, rounding), None
+    return side, None if encoding == (el.FP32 if isinstance(side, Quantized) else format_of(side)) else encoding
+
+
+def _product(left: _Input, right: _Input, rounding: str | None) -> Floats:
+    (a, a_format), (b, b_format) = left, right
+
+    def values(side: Side, encoding: Encoding | None) -> Floats:
+        return operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
+
+    m, (n, k) = math.prod(a.shape[:-1]), b.shape[-2:]
+    if 0 < m <= FEW and (weights := _weights(*right)):
+        return streaming.multiply(values(*left).reshape(m, k), weights).reshape(*a.shape[:-1], n)
+    d = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n), np.float32)
+    for rows, some_a in [(slice(None), a)] if _is_wide(*left) else slabs.slabs(a, 8 * slabs.SIZE):
+        x, part = values(some_a, a_format), d[..., rows, :]
+        if isinstance(b, Quantized) and b.axis == len(b.shape) - 2:  # Its slabs lie along K.
+            part[:] = 0
+            for ks, some_b in slabs.slabs(b.T):
+                part += _matmul(x[..., ks], values(some_b, b_format), np.empty_like(part))
+        else:
+            for columns, some_b in [(slice(None), b)] if _is_wide(*right) else slabs.slabs(b):
+                _matmul(x, values(some_b, b_format).swapaxes(-1, -2), part[..., columns])
+    return d
+
+
+def _is_wide(side: Side, encoding: Encoding | None) -> bool:
+    return encoding is None and isinstance(side, np.ndarray) and side.dtype == np.float32
+
+
+def _weights(side: Side, encoding: Encoding | None) -> streaming.Weights | None:
+    """A matrix as the streaming kernel reads it, if it can."""
+    if encoding is not None or len(side.shape) != 2 or not all(side.shape):
+        return None
+    if isinstance(side, np.ndarray):
+        fmt = format_of(side)
+        fits = fmt and fmt.bits == 8 * side.itemsize == 8 * side.strides[1] and streaming.can_read(fmt, None)
+        return streaming.Weights(side, fmt) if fmt and fits else None
+    if type(side) is not Quantized or side.axis != 1:
+        return None
+    scheme, codes, scales = side.scheme, np.ascontiguousarray(side.packed), side.stored_scales
+    if not streaming.can_read(scheme.element, block_size(scheme)):
+        return None
+    return streaming.Weights(
+        codes,
+        scheme.element,
+        scales.values() if isinstance(scales, Quantized) else scales,
+        element_of(scheme.scale) if stores_codes(scheme) else None,
+        block_size(scheme),
+        len(codes) if scheme.block == "tensor" else scheme.rows,
+        1 if side.tensor_scale is None else float(side.tensor_scale),
+    )
+
+
+def _matmul(x: Floats, y: Floats, out: Floats) -> Floats:
+    # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
+    if "torch" not in sys.modules or not all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
+        return np.matmul(x, y, out=out)
+    torch = sys.modules["torch"]
+    with torch.autocast("cpu", enabled=False):
+        left, right = torch.from_numpy(x), torch.from_numpy(y)
+        if out.ndim == 2 or out.flags.c_contiguous:
+            torch.matmul(left, right, out=torch.from_numpy(out))
+        else:
+            out[:] = torch.matmul(left, right).numpy()
+    return out

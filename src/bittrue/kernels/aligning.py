@@ -41,8 +41,8 @@ class FusedLayout:
         values, gaps = panel.plane("values") + first, panel.plane("gaps") + first
         if self.group:
             gaps += patch.k * WIDTH
-            for k in range(2 * RUN):
-                gaps[k * WIDTH] = code.constant(_FAR, I8, RUN)
+            for i in range(2 * RUN):
+                gaps[i * WIDTH] = code.constant(_FAR, I8, RUN)
         with code.loop(0, RUN) as k:
             if patch.scale:
                 significand, e = self._split(patch.at(k))

@@ -193,12 +193,19 @@ class Code:
             with whole:
                 result.value = source.load(0, lanes)
             with part:
-                spare = self.array(source.element, lanes)
-                spare[0] = result.value
-                with self.loop(0, count) as i:
-                    spare[i] = source[i]
-                result.value = spare.load(0, lanes)
+                result.value = self._load_part(source, count, result.value)
         return result.value
+
+    def _load_part(self, source: Memory, count: Value, zeros: Value) -> Value:
+        if self.target.lanes == 16 and 4 <= zeros.lanes <= 64:  # AVX-512 can mask elements of any size
+            inside = self.vector(list(range(zeros.lanes)), I8) < count.max(0).to(I8)
+            how = [source.pointer.new(source._typed(zeros.lanes)), self.constant(1, I32), inside, zeros]
+            return zeros.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", zeros.ir.type, how)
+        spare = self.array(source.element, zeros.lanes)
+        spare[0] = zeros
+        with self.loop(0, count) as i:
+            spare[i] = source[i]
+        return spare.load(0, zeros.lanes)
 
     def store_some(self, destination: Memory, count: Value, vector: Value) -> None:
         """Store the first `count` lanes."""

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.elements import Format
 from bittrue.formats.tables import Codebook, LogFormat
 from bittrue.kernels import numbers, tables
 from bittrue.kernels.code import Code, Memory
+from bittrue.kernels.decoder import Decoder, Record
 from bittrue.kernels.jit import Argument, kernel
 from bittrue.kernels.storage import RUN, load_codes, store_codes
 from bittrue.kernels.tables import Table
@@ -46,7 +47,7 @@ def encode(
     """The codes of a contiguous float32 or float64 matrix. A block whose factor is NaN gets the code of zero."""
     bits = storage_bits(fmt, packed)
     out = _codes(len(x), x.shape[1], bits)
-    record, more = _record(fmt)
+    record, more = record_of(fmt)
     if isinstance(fmt, LogFormat | Codebook):
         more["thresholds"] = tables.thresholds(fmt, rounding, x.dtype)
     _run(_encode, (x.itemsize, record, bits, rounding, overflow), x, out, x.shape[1], factors, seed=seed, **more)
@@ -57,7 +58,7 @@ def decode(
     codes: NDArray[Any], fmt: Format, k: int, packed: bool = False, factors: Factors | None = None
 ) -> NDArray[Any]:
     out = np.empty((len(codes), k), np.float32 if fmt.fits_float32 else np.float64)
-    record, more = _record(fmt)
+    record, more = record_of(fmt)
     _run(_decode, (record, storage_bits(fmt, packed)), codes, out, k, factors, **more)
     return out
 
@@ -78,10 +79,7 @@ def block_amax(x: NDArray[Any], block: int | None) -> NDArray[Any]:
     return out
 
 
-_Record = FloatFormat | IntFormat | Table
-
-
-def _record(fmt: Format) -> tuple[_Record, dict[str, Argument]]:
+def record_of(fmt: Format) -> tuple[Record, dict[str, Argument]]:
     """What a kernel is specialised on, and the arguments that say the rest."""
     return (Table.of(fmt), {"levels": tables.levels(fmt)}) if isinstance(fmt, LogFormat | Codebook) else (fmt, {})
 
@@ -153,9 +151,7 @@ def _factor(code: Code, run: _Run, block: int | None) -> Value:
     return lanes.load(0, RUN)
 
 
-def _encode(
-    code: Code, itemsize: int, fmt: _Record, bits: int, rounding: str, overflow: str, scaling: _Scaling
-) -> None:
+def _encode(code: Code, itemsize: int, fmt: Record, bits: int, rounding: str, overflow: str, scaling: _Scaling) -> None:
     element = F32 if itemsize == 4 else F64
     with _runs(code) as run:
         x = code.load_some(_row(code, "source", run).view(element) + run.start, run.count, RUN)
@@ -174,10 +170,10 @@ def _encode(
         store_codes(code, _row(code, "out", run), run.start, run.count, bits, codes)
 
 
-def _decode(code: Code, fmt: _Record, bits: int, scaling: _Scaling) -> None:
+def _decode(code: Code, fmt: Record, bits: int, scaling: _Scaling) -> None:
+    decoder = Decoder(code, fmt)
     with _runs(code) as run:
-        codes = load_codes(code, _row(code, "source", run), run.start, run.count, bits)
-        x = tables.decode(code, codes, fmt) if isinstance(fmt, Table) else numbers.decode(codes, fmt)
+        x = decoder.values(load_codes(code, _row(code, "source", run), run.start, run.count, bits))
         if scaling:
             x *= _factor(code, run, scaling[0])
         code.store_some(_row(code, "out", run).view(x.element) + run.start, run.count, x)

@@ -18,9 +18,10 @@ from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH
 from bittrue.kernels.storage import RUN
 from bittrue.kernels.tile import DEAD, Tile, convert, cut, top_exponent
-from bittrue.kernels.values import BOOL, F32, F64, I32, Value, typed
+from bittrue.kernels.values import BOOL, F32, F64, I32, Value, joined, typed
 
 _HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
+_TOWARD_ZERO = 11  # as AVX-512 names it in an instruction
 
 
 def has_quick_path(dp: Datapath) -> bool:
@@ -162,9 +163,9 @@ def _toward_zero(code: Code, total: Value, dp: Datapath) -> Value:
     if 4 * dp.terms + 2 << dp.align_bits <= 1 << 24:
         rounded = total.to(F32).bits
     elif code.target.lanes == 16:
-        name, mode = "llvm.x86.avx512.sitofp.round.v16f32.v16i32", code.constant(11, I32)
-        low, high = (total.intrinsic(name, typed(F32, 16), [total.shuffle(range(i, i + 16)), mode]) for i in (0, 16))
-        rounded = low.shuffle(range(32), high).bits
+        name, mode = "llvm.x86.avx512.sitofp.round.v16f32.v16i32", code.constant(_TOWARD_ZERO, I32)
+        halves = (total.shuffle(range(at, at + 16)) for at in (0, 16))
+        rounded = joined([total.intrinsic(name, typed(F32, 16), [half, mode]) for half in halves]).bits
     else:  # With the first bit that will not fit cleared, the nearest float is the one below.
         size = abs(total)
         rounded = (size & ~size.lshr(24)).to(F32).bits | total & -1 << 31

@@ -2,7 +2,7 @@
 
 import math
 
-from bittrue.formats.elements import FloatFormat, Format, IntFormat
+from bittrue.formats.elements import E8M0, FloatFormat, Format, IntFormat
 from bittrue.kernels.values import F32, F64, I32, I64, Type, Value
 
 _LAYOUT = {F32: (I32, 23, 127), F64: (I64, 52, 1023)}  # integer twin, mantissa bits, bias
@@ -111,16 +111,19 @@ def split(code: Value, fmt: FloatFormat) -> tuple[Value, Value]:
     digits = magnitude - (field - 1 << fmt.mantissa_bits)
     if not fmt.subnormals:
         digits = digits.where(magnitude < 1 << fmt.mantissa_bits, 0)
-    significand = digits.to(F32) * 2.0**-fmt.mantissa_bits
+    return _finished(digits.to(F32) * 2.0**-fmt.mantissa_bits, code, fmt), field + (fmt.emin - fmt.zero)
+
+
+def _finished(size: Value, code: Value, fmt: FloatFormat) -> Value:
+    """`size` with the code's sign, or the infinity or NaN that the code stands for."""
+    magnitude = code & (1 << fmt.magnitude_bits) - 1
     if fmt.specials == "fnuz":
-        significand = significand.where((code & (2 << fmt.magnitude_bits) - 1).eq(1 << fmt.magnitude_bits), math.nan)
+        size = size.where((code & (2 << fmt.magnitude_bits) - 1).eq(1 << fmt.magnitude_bits), math.nan)
     elif fmt.nan_code:
-        significand = significand.where(magnitude > fmt.max_code, math.nan)
+        size = size.where(magnitude > fmt.max_code, math.nan)
     if fmt.inf_code:
-        significand = significand.where(magnitude.eq(fmt.inf_code), math.inf)
-    if fmt.signed:
-        significand = (significand.bits | code.lshr(fmt.magnitude_bits) << 31).view(F32)
-    return significand, field + (fmt.emin - fmt.zero)
+        size = size.where(magnitude.eq(fmt.inf_code), math.inf)
+    return (size.bits | code.lshr(fmt.magnitude_bits) << 31).view(F32) if fmt.signed else size
 
 
 def decode(code: Value, fmt: Format) -> Value:
@@ -134,5 +137,11 @@ def decode(code: Value, fmt: Format) -> Value:
         return code.view(F64)
     if (fmt.exponent_bits, fmt.emin, fmt.specials, fmt.signed, fmt.subnormals) == (8, -126, "ieee", True, True):
         return (code << 23 - fmt.mantissa_bits).view(F32)
+    if fmt == E8M0:  # whose least value is subnormal in float32
+        return _finished(((code & 0xFF) << 23).max(1 << 22).view(F32), code, fmt)
+    if fmt.subnormals and fmt.zero and fmt.emin > -100 and fmt.emax < 100:
+        # Read as if it were normal, a subnormal s comes out as x = (s + 2^emin) / 2.
+        x = (((code & (1 << fmt.magnitude_bits) - 1) << 23 - fmt.mantissa_bits) + (fmt.emin + 126 << 23)).view(F32)
+        return _finished(x.min(x.call("fmuladd", 2, -(2.0**fmt.emin))), code, fmt)
     significand, e = split(code, fmt)
     return significand * power_of_two(e, F32) if fmt.emin >= -126 else scaled(significand, e)

@@ -54,12 +54,8 @@ class Patch:
         """Four codes from `k`, a multiple of 4, a byte each."""
         if self.share != 8:
             return reduce(operator.or_, (self.at(k + i) << 8 * i for i in range(4)))
-        pairs = (
-            self.words.load(k // 8 * RUN, RUN)
-            .view(I8)
-            .shuffle([i // 2 * 4 + k % 8 // 2 + i % 2 for i in range(2 * RUN)])
-        )
-        apart = pairs.to(I16, unsigned=True)
+        order = [i // 2 * 4 + k % 8 // 2 + i % 2 for i in range(2 * RUN)]
+        apart = self.words.load(k // 8 * RUN, RUN).view(I8).shuffle(order).to(I16, unsigned=True)
         return ((apart | apart << 4) & 0x0F0F).view(I32)
 
 

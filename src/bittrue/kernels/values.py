@@ -143,13 +143,13 @@ class Value:
         return self.view(integer(self.lanes), 0).ne(0)
 
     def reduce(self, how: str) -> "Value":
-        return self.intrinsic(f"llvm.vector.reduce.{how}.{self._suffix}", self.element, [self])
+        return self.intrinsic(f"llvm.vector.reduce.{how}.{self.suffix}", self.element, [self])
 
     def call(self, name: str, *others: Number) -> "Value":
         """One of LLVM's elementwise intrinsics, such as fma or trunc."""
         first = self.spread(max((other.lanes for other in others if isinstance(other, Value)), default=0))
         arguments = [first, *(first.matched(other)[1] for other in others)]
-        return self.intrinsic(f"llvm.{name}.{first._suffix}", first.ir.type, arguments)
+        return self.intrinsic(f"llvm.{name}.{first.suffix}", first.ir.type, arguments)
 
     def intrinsic(self, name: str, result: Any, arguments: Sequence["Value"]) -> "Value":
         module, raw = self.builder.module, [argument.ir for argument in arguments]
@@ -157,5 +157,12 @@ class Value:
         return self.new(self.builder.call(function, raw))
 
     @property
-    def _suffix(self) -> str:
+    def suffix(self) -> str:
         return f"{f'v{self.lanes}' if self.lanes else ''}{'f' if self.is_float else 'i'}{width(self.element)}"
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector from a power of two of them, end to end."""
+    while len(parts) > 1:
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
