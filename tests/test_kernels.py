@@ -123,8 +123,9 @@ def test_the_edges_of_the_quick_path(exponent):
         a = rng.choice([-1.5, -1, 0, 1, 1.0078125, 1.99], (4, 96)) * 2.0 ** round(exponent * share)
         b = rng.choice([-1, 0, 1, 1.0078125], (96, 4)) * 2.0 ** (exponent - round(exponent * share))
         a[:, 32:48] = 0
-        fast, slow = (bt.matmul(a, b, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
-        assert_same_bits(fast, slow)
+        for c in (None, np.float32(rng.uniform(-1, 1, (4, 4)) * 2.0**exponent)):
+            fast, slow = (bt.matmul(a, b, c, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
+            assert_same_bits(fast, slow)
 
 
 @pytest.mark.parametrize(("inputs", "largest"), [("fp16", 2 - 2**-10), ("bf16", 2 - 2**-7), ("e4m3", 1.875)])
@@ -166,7 +167,8 @@ def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monk
     a[:, 32:96] = a[5] = 0
     b = rng.standard_normal((256, 64)) * 0.02
     assert np.isfinite(bt.matmul(a, b, gpu="b200", inputs=inputs)).all()
-    assert np.isnan(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).any()  # a c starts on the general path
+    assert np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
+    assert np.isnan(bt.matmul(a, b, np.full(64, 2.0**100), gpu="b200", inputs=inputs)).any()
 
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "mxfp6", "fp8_group", "int8", "fp64"])

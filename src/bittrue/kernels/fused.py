@@ -38,7 +38,9 @@ def _product_bits(dp: Datapath) -> int:
 def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
     code, dp = tile.code, tile.dp
     steps = _Steps(tile, code.array(F32, WIDTH * WIDTH) if dp.c_last else tile.acc)
-    steps.c_emin.value, steps.wild.value = c_emin, has_c
+    steps.c_emin.value, steps.wild.value = c_emin, has_c & c_emin.ne(dp.sum_format.emin)
+    with code.when(has_c), code.loop(0, tile.rows) as row:
+        steps.note(tile.acc.load(row * WIDTH, WIDTH))
     with code.loop(start, stop, dp.k) as k:
         if dp.c_last:
             with code.loop(0, WIDTH * WIDTH, RUN) as i:
@@ -72,6 +74,10 @@ class _Steps:
             with general:
                 self.general(k + offset)
 
+    def note(self, c: Value) -> None:
+        tame = c.eq(0) | (abs(c) >= 2.0**self.lowest) & (abs(c) < 2.0**_HIGHEST)
+        self.wild.value |= (~tame).any()
+
     def general(self, k: Value) -> None:
         code, dp, tile, lanes = self.code, self.dp, self.tile, self.code.target.lanes
         left, right = layouts(dp)
@@ -94,8 +100,7 @@ class _Steps:
             with code.loop(0, dp.terms) as term:
                 total.value += cut(product(term)[0], scale)
             acc[0] = d = convert(total.value * numbers.power_of_two(top - dp.align_bits, F64), dp)
-            tame = d.eq(0) | (abs(d) >= 2.0**self.lowest) & (abs(d) < 2.0**_HIGHEST)
-            self.wild.value |= (~tame).any()
+            self.note(d)
         self.c_emin.value = code.constant(dp.sum_format.emin, I32)
 
     def quick(self, k: Value) -> None:
