@@ -83,7 +83,7 @@ def weights_of_every_kind():
         "nested": bt.quantize(W, nested).T,
         "affine": Affine(**vars(plain), zero_points=zero_points, groups=groups).T,
         "stacked": stacked([bt.quantize(W[:64], "nvfp4"), bt.quantize(W[64:], "nvfp4")]).T,
-        "sparse": bt.sparsify(W, "int4", prune=True).T,
+        "sparse": bt.sparsify(W, "int4", pattern="2:4", prune=True).T,
         "across k": bt.quantize(W.T, "mxfp4"),
         "bf16": W.T.astype(ml_dtypes.bfloat16),
     }
@@ -94,13 +94,22 @@ def test_many_rows_meet_a_slab_at_a_time(kind, small_slabs):
     check_product(weights_of_every_kind()[kind], 70)
 
 
+@pytest.mark.parametrize("kind", weights_of_every_kind())
+def test_a_gpu_expands_weights_a_slab_at_a_time_to_the_same_bits(kind, request):
+    w = weights_of_every_kind()[kind]
+    x, c = RNG.standard_normal((2, 5, 165)), RNG.standard_normal(203)
+    whole = bt.matmul(x, w, c, gpu="h100", inputs="bf16")
+    request.getfixturevalue("small_slabs")
+    assert_same_bits(bt.matmul(x, w, c, gpu="h100", inputs="bf16"), whole)
+
+
 def test_slabs_of_both_operands_in_batches(small_slabs):
     a = bt.quantize(RNG.integers(-6, 7, (2, 1, 150, 64)), "mxfp4")
     b = bt.quantize(RNG.integers(-6, 7, (3, 64, 130)), "mxfp4", axis=-2)
     assert_same_bits(bt.matmul(a, b, gpu="ideal") + 0, a.dequantize() @ b.dequantize() + 0)
 
 
-@pytest.mark.parametrize(("gpu", "rows"), [("ideal", 1), ("ideal", 64)])
+@pytest.mark.parametrize(("gpu", "rows"), [("ideal", 1), ("ideal", 64), ("h100", 2)])
 def test_no_wide_copy_of_the_weights_is_made(gpu, rows):
     w = bt.Quantized.from_codes("mxfp4", np.full((8192, 2048), 2, np.uint8), np.full((8192, 64), 127, np.uint8))
     x = np.ones((rows, 2048), ml_dtypes.bfloat16)
@@ -111,6 +120,18 @@ def test_no_wide_copy_of_the_weights_is_made(gpu, rows):
     tracemalloc.stop()
     assert (d == 2048).all()
     assert peak < 8192 * 2048  # a byte for each weight
+
+
+@pytest.mark.parametrize(("gpu", "recipe"), [("ideal", "nvfp4"), ("ideal", "bf16"), ("h100", "w4a16")])
+def test_a_layer_expands_no_whole_weight(gpu, recipe):
+    layer, x = torch.nn.Linear(2048, 8192), torch.ones(1, 2048)
+    with torch.no_grad(), bt.emulate(layer, recipe, gpu=gpu):
+        layer(x)
+        tracemalloc.start()
+        layer(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < layer.weight.numel()
 
 
 def test_the_kernel_builds_for_arm():

@@ -17,7 +17,7 @@ from bittrue.gemm import operands, slabs
 from bittrue.gemm.operands import Side
 from bittrue.hardware.lookup import Pair
 from bittrue.kernels import streaming
-from bittrue.quant.arrays import format_of
+from bittrue.quant.arrays import dtype_of, format_of, has_dtype
 from bittrue.quant.blocks import block_size
 from bittrue.quant.casts import floats
 from bittrue.quant.quantized import Quantized
@@ -37,6 +37,13 @@ def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding:
         else:
             d = _product(left, right, rounding)
         return d if c is None else d + floats(c).astype(np.float32)
+
+
+def narrowed(side: Side, encoding: Encoding, rounding: str | None) -> Side:
+    """For an operand that will be used again: a plain array rounded once, into its format's dtype if there is one."""
+    if not isinstance(side, np.ndarray) or isinstance(encoding, Scheme) or not has_dtype(encoding):
+        return side
+    return operands.input_codes(side, encoding, rounding).view(dtype_of(encoding))
 
 
 def _input(side: Side, encoding: Encoding | None, rounding: str | None) -> _Input:

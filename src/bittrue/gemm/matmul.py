@@ -11,7 +11,7 @@ from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, element_of
-from bittrue.gemm import epilogue, operands
+from bittrue.gemm import epilogue, operands, slabs
 from bittrue.gemm.ideal import ideal
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.gemm.order import Order, accumulate
@@ -71,8 +71,11 @@ def matmul(
         dp = lookup.select(chip, named, accumulate, instruction, sparsity)
         lookup.warn_if_assumed(chip, dp)
     x = operands.prepare(left, held[0], dp, input_rounding, "a")
-    y = operands.prepare(right, held[1], dp, input_rounding, "b")
-    return restore(multiply(x, y, addend, dp, order).reshape(shape), device)
+
+    def product(y: Side, c: NDArray[Any] | None) -> NDArray[Any]:
+        return multiply(x, operands.prepare(y, held[1], dp, input_rounding, "b"), c, dp, order)
+
+    return restore(slabs.across(right, held[1], addend, product).reshape(shape), device)
 
 
 def multiply(a: Prepared, b: Prepared, c: NDArray[Any] | None, dp: Datapath, order: Order) -> NDArray[Any]:

@@ -1,11 +1,15 @@
 """Operands that must be expanded for a product are expanded a few rows at a time, and never whole."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from bittrue.gemm.operands import Side
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.formats.schemes import Encoding, Scheme
+from bittrue.gemm.operands import Side, scheme_of
 from bittrue.quant.quantized import AlongAxis, Quantized
 from bittrue.quant.sparse import Sparse
 from bittrue.quant.variants import Affine, Stacked
@@ -25,6 +29,23 @@ def slabs(side: Side, size: int = 0) -> Iterator[tuple[slice, Side]]:
     height += -height % math.lcm(32, _shared_rows(side))
     for top in range(0, count, height):
         yield slice(top, top + height), _rows(side, top, min(top + height, count))
+
+
+def across(
+    b: Side, encoding: Encoding, c: NDArray[Any] | None, product: Callable[[Side, Any], NDArray[Any]]
+) -> NDArray[Any]:
+    """product(b, c), a slab at a time if b is quantised and the GPU reads it in a plain format."""
+    if isinstance(encoding, Scheme) or not scheme_of(b):
+        return product(b, c)
+    d = None
+    for columns, some in slabs(b):
+        part = product(some, None if c is None else c[..., columns])
+        if some is b:
+            return part
+        d = np.empty((*part.shape[:-1], b.shape[-2]), part.dtype) if d is None else d
+        d[..., columns] = part
+    assert d is not None
+    return d
 
 
 def _shared_rows(side: Side) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.gemm import operands
-from bittrue.gemm.ideal import ideal
+from bittrue.gemm import operands, slabs
+from bittrue.gemm.ideal import ideal, narrowed
 from bittrue.gemm.matmul import multiply
 from bittrue.gemm.operands import Prepared, Side
 from bittrue.nn.routes import Route
@@ -18,8 +18,10 @@ Amaxes = tuple[float | None, float | None]  # what fixes each operand's per-tens
 
 def ready(x: Side | Prepared, way: Route, side: int) -> Any:
     """A stored operand as the GEMM reads it."""
-    if way.datapath is None or isinstance(x, Prepared):
+    if isinstance(x, Prepared):
         return x
+    if way.datapath is None:
+        return narrowed(x, way.inputs[side], way.rounding)
     return operands.prepare(x, way.inputs[side], way.datapath, way.rounding, "ab"[side])
 
 
@@ -29,7 +31,8 @@ def execute(a: Any, b: Any, way: Route, device: torch.device, c: Tensor | None =
     if way.datapath is None:
         y = ideal(a, b, addend, way.inputs, way.rounding)
     else:
-        y = multiply(ready(a, way, 0), ready(b, way, 1), addend, way.datapath, way.order)
+        x, dp = ready(a, way, 0), way.datapath
+        y = slabs.across(b, way.inputs[1], addend, lambda w, c: multiply(x, ready(w, way, 1), c, dp, way.order))
     return torch.from_numpy(y).to(device, torch.float32)
 
 
