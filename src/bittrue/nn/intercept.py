@@ -6,7 +6,7 @@ import re
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -80,7 +80,7 @@ class Interceptor:
             if len(modules) > 1:
                 return forward()
             self._begin()
-            with _Lowering(self), _Audit(self):
+            with _Lowering(self), _Audit(self) if self.products.audited else nullcontext():
                 return forward()
         finally:
             modules.pop()

@@ -71,6 +71,7 @@ class Products:
         self.fixed = Fixed(recipe)
         self.cache = Cache(anatomy, recipe.kv_cache)
         self.watch: Callable[[Use], None] | None = None
+        self.audited = True  # products that escape are looked for, which slows every small operation
         self._routes: dict[tuple[Rule, Format], Routes] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
         self._weights, self._masks = Weights(run), Masks()
