@@ -94,6 +94,7 @@ def test_many_rows_meet_a_slab_at_a_time(kind, small_slabs):
     check_product(weights_of_every_kind()[kind], 70)
 
 
+@pytest.mark.filterwarnings("ignore:The arithmetic of h100 is assumed")
 @pytest.mark.parametrize("kind", weights_of_every_kind())
 def test_a_gpu_expands_weights_a_slab_at_a_time_to_the_same_bits(kind, request):
     w = weights_of_every_kind()[kind]
@@ -101,6 +102,14 @@ def test_a_gpu_expands_weights_a_slab_at_a_time_to_the_same_bits(kind, request):
     whole = bt.matmul(x, w, c, gpu="h100", inputs="bf16")
     request.getfixturevalue("small_slabs")
     assert_same_bits(bt.matmul(x, w, c, gpu="h100", inputs="bf16"), whole)
+
+
+def test_autocast_leaves_the_product_in_float32(small_slabs):
+    x = RNG.standard_normal((2, 70, 165), np.float32)
+    for w in (W.T, bt.quantize(W, "nvfp4").T, np.stack([W.T, W.T])):
+        plain = bt.matmul(x, w, gpu="ideal")
+        with torch.autocast("cpu"):
+            assert_same_bits(bt.matmul(x, w, gpu="ideal"), plain)
 
 
 def test_slabs_of_both_operands_in_batches(small_slabs):

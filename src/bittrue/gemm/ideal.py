@@ -64,7 +64,8 @@ def _product(left: _Input, right: _Input, rounding: str | None) -> Floats:
 
     m, (n, k) = math.prod(a.shape[:-1]), b.shape[-2:]
     if 0 < m <= FEW and (weights := _weights(*right)):
-        return streaming.multiply(values(*left).reshape(m, k), weights).reshape(*a.shape[:-1], n)
+        x = a if a_format is None and isinstance(a, np.ndarray) else values(*left)
+        return streaming.multiply(x.reshape(m, k), weights).reshape(*a.shape[:-1], n)
     d = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n), np.float32)
     for rows, some_a in [(slice(None), a)] if _is_wide(*left) else slabs.slabs(a, 8 * slabs.SIZE):
         x, part = values(some_a, a_format), d[..., rows, :]
@@ -111,10 +112,5 @@ def _matmul(x: Floats, y: Floats, out: Floats) -> Floats:
     if "torch" not in sys.modules or not all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
         return np.matmul(x, y, out=out)
     torch = sys.modules["torch"]
-    with torch.autocast("cpu", enabled=False):
-        left, right = torch.from_numpy(x), torch.from_numpy(y)
-        if out.ndim == 2 or out.flags.c_contiguous:
-            torch.matmul(left, right, out=torch.from_numpy(out))
-        else:
-            out[:] = torch.matmul(left, right).numpy()
+    torch.matmul(torch.from_numpy(x), torch.from_numpy(y), out=torch.from_numpy(out))  # Autocast ignores this form.
     return out

@@ -35,12 +35,18 @@ class Kernel:
 
     def __call__(self, tasks: int, **arguments: Argument) -> None:
         """Run all the tasks. Arrays pass by address, and an argument that this variant does not read is ignored."""
-        threads.run(self._function, self.words(tasks, arguments), tasks)
+        words = self.words(tasks, arguments)
+        threads.run(self._function, _address(words), tasks)
 
     def words(self, tasks: int, arguments: Mapping[str, Argument]) -> NDArray[np.int64]:
-        given = [arguments[name] for name in self.arguments]
-        words = [value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in given]
+        given = map(arguments.__getitem__, self.arguments)
+        words = [_address(value) if isinstance(value, np.ndarray) else value or 0 for value in given]
         return np.array([0, tasks, *words], np.int64)
+
+
+def _address(array: NDArray[Any]) -> int:
+    """The first field of NumPy's C struct. Asking through `array.ctypes` takes longer than a small kernel runs."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def kernel(writer: Writer, *records: Hashable) -> Kernel:

@@ -3,6 +3,7 @@
 This is not bit-true to any GPU. It multiplies the very values that dequantising gives, and adds in its own order.
 """
 
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,8 @@ def can_read(fmt: Format, block: int | None) -> bool:
     return block is None or block % (16 * share) == 0 or block % share == 16 * share % block == 0
 
 
-def multiply(x: NDArray[np.float32], w: Weights) -> NDArray[np.float32]:
-    """x [m, k] times the transpose of w."""
+def multiply(x: NDArray[Any], w: Weights) -> NDArray[np.float32]:
+    """x [m, k], as float32, times the transpose of w."""
     (m, k), n, lanes, share = x.shape, len(w.codes), target.current().lanes, 32 // w.fmt.bits
     height = 1 if m == 1 else _HEIGHT
     padded = np.zeros((m + -m % height, k + -k % (lanes * share)), np.float32)
@@ -61,7 +62,7 @@ def multiply(x: NDArray[np.float32], w: Weights) -> NDArray[np.float32]:
         scales=scales,
         blocks=0 if scales is None else scales.shape[1],
         sharing=w.height,
-        factor=int(np.float32(w.factor).view(np.int32)),
+        factor=struct.unpack("i", struct.pack("f", w.factor))[0],
         out=out,
         band=band,
         m=m,

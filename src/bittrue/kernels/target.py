@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
@@ -11,7 +11,7 @@ from bittrue import names
 _AVX2 = ("avx", "avx2", "fma", "ssse3", "sse4.1")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     triple: str
     cpu: str
@@ -21,7 +21,7 @@ class Target:
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         """32-bit lanes in a register."""
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
@@ -46,4 +46,9 @@ def targets() -> dict[str, Target]:
 
 
 def current() -> Target:
-    return targets()[names.choose("BITTRUE_CPU", os.environ.get("BITTRUE_CPU") or "host", targets())]
+    return _named(os.environ.get("BITTRUE_CPU") or "host")
+
+
+@cache
+def _named(name: str) -> Target:
+    return targets()[names.choose("BITTRUE_CPU", name, targets())]

@@ -13,8 +13,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
-from numpy.typing import NDArray
-
 from bittrue.errors import check_count
 
 _MOST = 1024
@@ -30,9 +28,8 @@ def count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run(function: Callable[[int], None], words: NDArray[Any], tasks: int) -> None:
-    threads, address = count(), words.ctypes.data
-    if min(threads, tasks) <= 1:
+def run(function: Callable[[int], None], address: int, tasks: int) -> None:
+    if tasks <= 1 or (threads := count()) <= 1:
         function(address)
     elif "torch" in sys.modules and not (_forked or multiprocessing.parent_process()) and (parallel := _openmp()):
         parallel(function, ctypes.c_void_p(address), threads, 0)

@@ -1,5 +1,6 @@
 """`bittrue generate`: the likeliest token at each step, from the float32 model and from each candidate."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from bittrue.errors import BittrueError
 from bittrue.models.calibrating import Progress
 from bittrue.models.lineup import Lineup
+from bittrue.nn.emulate import Emulation
 
 VERSION = 1  # of the result's layout
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers is moving from the second to the first
@@ -22,15 +24,19 @@ def generate(
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
     steps = tokens * (1 + len(lineup.candidates))
 
-    def said(model: Any, turn: int, what: str) -> dict[str, Any]:
+    def said(model: Any, turn: int, what: str, emulation: Emulation | None = None) -> dict[str, Any]:
         ids: list[int] = []
         state: dict[str, Any] = {}
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         while len(ids) < tokens and not stops.intersection(ids[-1:]):
             progress(what, turn * tokens + len(ids), steps)
-            output = model(input_ids=torch.tensor([ids[-1:] if state else given + ids]), use_cache=True, **state)
-            if output.logits[0, -1].isnan().any():
+            if emulation:  # The prompt and one more token show what escapes; later tokens run the same code.
+                emulation.products.audited = len(ids) < 2 or bool(emulation.run.escaped)
+            fed = torch.tensor([ids[-1:] if state else given + ids])
+            output = model(input_ids=fed, use_cache=True, **last_only, **state)
+            if (logits := output.logits[0, -1]).isnan().any():
                 raise BittrueError(f"The logits of {what} hold NaN: something overflowed. Try a wider recipe or dtype.")
-            ids.append(int(output.logits[0, -1].argmax()))
+            ids.append(int(logits.argmax()))
             state = next(({key: output[key]} for key in _CACHE_NAMES if key in output), {})
         # Some tokenizers drop the space before the first word of whatever they decode.
         before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (given, given + ids))
@@ -38,11 +44,11 @@ def generate(
         return {"text": text, "ids": ids}
 
     rows = []
-    with torch.no_grad():
+    with torch.inference_mode():
         original = said(lineup.original, 0, "float32")
         for turn, candidate in enumerate(lineup.candidates, 1):
             with candidate.running() as model:
-                found = said(model, turn, str(candidate))
+                found = said(model, turn, str(candidate), candidate.emulation)
             pairs = enumerate(zip(original["ids"], found["ids"], strict=False))
             same = next((place for place, (a, b) in pairs if a != b), len(found["ids"]))
             about = {"recipe": candidate.recipe.name, "gpu": candidate.gpu_name, "dtype": candidate.dtype.name}
