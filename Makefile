@@ -20,6 +20,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[peers]'
 	$(BIN)/python benchmarks/matmul.py
+	$(BIN)/python benchmarks/decode.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
