@@ -3,10 +3,9 @@
 `make benchmark` installs the peers and runs this. Each peer's result must equal ours bit for bit.
 """
 
+import itertools
 import os
-import platform
 import time
-from collections.abc import Callable
 from functools import partial
 
 os.environ.pop("OPENBLAS_CORETYPE", None)  # A forced, older BLAS kernel would flatter the ratios.
@@ -15,23 +14,26 @@ import mmaemu
 import numpy as np
 import torch
 from mmasim.nv_ptx import WGMMA
+from timing import begin, seconds
 
 import bittrue as bt
 
 
-def seconds(call: Callable[[], object], runs: int = 6) -> float:
-    call()
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def native_seconds(a: torch.Tensor, b: torch.Tensor, runs: int = 6) -> float:
+    taken = min(seconds(partial(np.matmul, a.numpy(), b.numpy()), runs), seconds(partial(torch.matmul, a, b), runs))
+    time.sleep(0.2)  # OpenBLAS's threads spin for a while.
+    return taken
+
+
+def stored(a: torch.Tensor, b: torch.Tensor, name: str) -> tuple[object, object]:
+    if dtype := {"fp16": torch.half, "bf16": torch.bfloat16}.get(name):
+        return a.to(dtype), b.to(dtype)
+    return bt.quantize(a, name), bt.quantize(b, name, axis=-2)
 
 
 def against_native(size: int = 2048) -> None:
     a, b = torch.randn(2, size, size)
-    native = min(seconds(partial(np.matmul, a.numpy(), b.numpy())), seconds(partial(torch.matmul, a, b)))
+    native = native_seconds(a, b)
     print(f"\n{size} cubed, packing included\n{'':24}{'GMAC/s':>8}{'x float32':>11}")
     rows = {"host float32": native}
     for gpu, dtype in (
@@ -49,6 +51,43 @@ def against_native(size: int = 2048) -> None:
         print(f"{name:24}{size**3 / taken / 1e9:8.0f}{taken / native:11.1f}")
 
 
+def model_shapes() -> None:
+    names = "bf16", "fp8", "mxfp8", "nvfp4"
+    print(f"\nB200, time over float32's\n{'':36}" + "".join(f"{name:>8}" for name in names))
+    for what, (*batch, m, k, n) in {
+        "layer": (512, 576, 1536),
+        "head": (512, 576, 49152),
+        "one row": (1, 4096, 4096),
+        "attention": (9, 512, 64, 128),
+        "small batches": (512, 32, 64, 32),
+        "gradient": (128, 2048, 128),
+    }.items():
+        a, b = torch.randn(*batch, m, k), torch.randn(*batch, n, k).mT
+        if what == "gradient":  # half zeros, and the rest spread over 12 decades
+            a *= 10 ** -(12 * torch.rand(m, k)) * (torch.rand(m, k) < 0.5)
+        runs = 2 if what == "head" else 30
+        native = native_seconds(a, b, runs)
+        ratios = [seconds(partial(bt.matmul, *stored(a, b, name), gpu="b200"), runs) / native for name in names]
+        shape = " x ".join(map(str, (*batch, m, k, n)))
+        print(f"{what + ', ' + shape:36}" + "".join(f"{ratio:8.1f}" for ratio in ratios))
+
+
+def threads() -> None:
+    """The last column is a product straight after one of torch's, over a product on its own."""
+    most, small = torch.get_num_threads(), torch.randn(256, 256)
+    print(f"\n{f'B200, {most} threads':36}{'speed-up':>8}{'after torch':>13}")
+    for (m, k, n), name in itertools.product(((2048, 2048, 2048), (512, 576, 1536)), ("bf16", "nvfp4")):
+        call = partial(bt.matmul, *stored(torch.randn(m, k), torch.randn(n, k).T, name), gpu="b200")
+        turns = []
+        for _ in range(3 if m > 512 else 15):
+            torch.set_num_threads(1)
+            one = seconds(call, 1)
+            torch.set_num_threads(most)
+            turns.append((one, seconds(call, 1), seconds(call, 1, before=partial(torch.matmul, small, small))))
+        one, every, after = np.min(turns, 0)
+        print(f"{f'{name}, {m} x {k} x {n}':36}{one / every:8.2f}{after / every:13.2f}")
+
+
 def sparse_against_dense(size: int = 2048) -> None:
     a, b = torch.randn(2, size, size)
     cases = {}
@@ -60,7 +99,7 @@ def sparse_against_dense(size: int = 2048) -> None:
         cases["b200", scheme] = dense, (bt.sparsify(a, scheme, prune=True), bt.quantize(b, scheme, axis=0, block=block))
     print(f"\n{size} cubed, sparse\n{'':24}{'speed-up':>8}")
     for (gpu, name), both in cases.items():  # in turns, so that a busy spell slows both
-        turns = [[seconds(partial(bt.matmul, *operands, gpu=gpu), 2) for operands in both] for _ in range(4)]
+        turns = [[seconds(partial(bt.matmul, *operands, gpu=gpu), 2) for operands in both] for _ in range(3)]
         dense_seconds, sparse_seconds = np.min(turns, 0)
         print(f"{gpu + ' ' + name:24}{dense_seconds / sparse_seconds:8.2f}")
 
@@ -94,8 +133,9 @@ def against_peers(m: int = 256, n: int = 256, k: int = 1024) -> None:
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    print(f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    begin()
     against_native()
+    model_shapes()
+    threads()
     sparse_against_dense()
     against_peers()
