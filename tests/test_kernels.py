@@ -16,7 +16,7 @@ import bittrue as bt
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.gpus import GPUS
-from bittrue.kernels import fused, jit, matmul, panels
+from bittrue.kernels import fused, grouped, jit, matmul, panels
 from bittrue.kernels.target import Target
 from bittrue.testing import assert_same_bits
 
@@ -140,8 +140,9 @@ def test_sums_that_overflow_32_bits(inputs, largest, target):
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("spread", range(0, 22, 3))
-def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
-    """Full blocks build a large sum, and then small ones lie just above or below where it cuts."""
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_edge_of_the_quick_fp4_path(scheme, spread, order, target):
+    """Full blocks build a large sum, and small ones, after or before them, lie just above or below where it cuts."""
     rng, record = np.random.default_rng(spread), SCHEMES[scheme]
     for align_bits in (35, 28, 20, 12):
         dp, sides = replace(bt.datapath("b200", scheme), align_bits=align_bits), []
@@ -150,25 +151,28 @@ def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
             sizes = np.repeat([2.0**6, 2.0 ** (6 - spread / 2)], 128 // record.block) * rng.uniform(
                 1, 2, (3, 256 // record.block)
             )
-            sides.append(bt.Quantized.from_codes(scheme, codes, bt.encode(sizes, record.scale)))
+            sides.append(bt.Quantized.from_codes(scheme, codes[:, ::order], bt.encode(sizes[:, ::order], record.scale)))
         assert_same_bits(*(bt.matmul(sides[0], sides[1].T, datapath=dp, backend=name) for name in ("cpu", "reference")))
 
 
-@pytest.mark.parametrize("inputs", ["fp16", "bf16", "e5m2", "mxfp8"])
+@pytest.mark.parametrize("inputs", ["fp16", "bf16", "e5m2", "mxfp8", "mxfp4", "nvfp4"])
 def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monkeypatch, tmp_path):
-    def poisoned(steps, k):
-        steps.acc[0] = steps.code.constant(np.nan, steps.acc.element)
+    def poisoned(step, _):
+        step.tile.acc[0] = step.tile.code.constant(np.nan, step.tile.acc.element)
 
     monkeypatch.setenv("BITTRUE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(fused._Steps, "general", poisoned)
+    monkeypatch.setattr(grouped._Step, "general", poisoned)
     monkeypatch.setattr(jit, "_kernel", jit._kernel.__wrapped__)
     rng = np.random.default_rng(0)
-    a = rng.standard_normal((64, 256)) * 10 ** rng.uniform(-12, 3, (64, 256)) * (rng.random((64, 256)) < 0.5)
+    decades = 4 if "fp4" in inputs else 15
+    a = rng.standard_normal((64, 256)) * 10 ** rng.uniform(3 - decades, 3, (64, 256)) * (rng.random((64, 256)) < 0.5)
     a[:, 32:96] = a[5] = 0
     b = rng.standard_normal((256, 64)) * 0.02
     assert np.isfinite(bt.matmul(a, b, gpu="b200", inputs=inputs)).all()
-    assert np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
-    assert np.isnan(bt.matmul(a, b, np.full(64, 2.0**100), gpu="b200", inputs=inputs)).any()
+    assert "fp4" in inputs or np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
+    if inputs != "nvfp4":  # whose c is added after the tensor scale
+        assert np.isnan(bt.matmul(a, b, np.full(64, 2.0**100), gpu="b200", inputs=inputs)).any()
 
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "mxfp6", "fp8_group", "int8", "fp64"])
@@ -225,7 +229,7 @@ def test_working_memory_is_bounded_by_the_slabs():
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "int8"])
 def test_kernels_build_for_arm(inputs):
-    arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon",)), bt.datapath("b200", inputs)
+    arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod")), bt.datapath("b200", inputs)
     layout = matmul._KINDS[dp.kind].layouts(dp)[0]
     for writer, records in (
         (matmul._tiles, (dp, False, False, False)),

@@ -14,7 +14,7 @@ from bittrue.kernels.values import F32, F64, I8, I16, I32, I64, Type, Value, typ
 
 _WORDS = GROUP // 4
 _CHOICES = [(i, j) for j in range(4) for i in range(j)]  # of two pairs among four
-_RANGE = 120  # The quick path keeps to exponents within this, where float32 is normal.
+_RANGE = 110  # The quick path keeps to exponents within this, where a step's sum is a normal float32.
 _LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
 
 
@@ -84,25 +84,37 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
     """Each step takes the quick path if two running bounds prove that its alignment would cut nothing."""
     code, dp = tile.code, tile.dp
     assert dp.scale
+    if dp.rounding != "toward_zero" or dp.accumulate != FP32:
+        with code.loop(start, stop, dp.terms) as k:
+            _Step(tile, k // GROUP * WIDTH).general(c_emin.where(k > start, dp.sum_format.emin))
+        return
     size = code.variable(code.constant(0, F64))  # No sum so far is larger,
     last_bit = code.variable(code.constant(-DEAD, I32).where(has_c, DEAD))  # and each is a multiple of 2^last_bit.
     with code.loop(start, stop, dp.terms) as k:
         step, emin = _Step(tile, k // GROUP * WIDTH), c_emin.where(k > start, dp.sum_format.emin)
-        if dp.rounding != "toward_zero" or dp.accumulate != FP32:
-            step.general(emin)
-        else:
-            least, greatest = tile.exponent_range(k)
-            last_bit.value = last_bit.value.min(least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits))
-            size.value += numbers.power_of_two(greatest.max(-_RANGE * 2).min(_RANGE), F64) * (
-                dp.terms * (2 * E2M1.max) ** 2
-            )
-            top = numbers.exponent(size.value).to(I32).max(DEAD if dp.floor is None else dp.floor)
-            exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top < _RANGE)
-            with code.either(exact) as (quick, general):
-                with quick:
-                    step.quick()
-                with general:
-                    step.general(emin)
+        least, greatest = tile.exponent_range(k)
+        own_bit = least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits)
+        last_bit.value = last_bit.value.min(own_bit)
+        top = greatest.max(DEAD if dp.floor is None else dp.floor)
+        # A sum that sets the alignment loses no bit of its own, so it need only spare this step's terms.
+        largest = ((own_bit if dp.align_bits >= FP32.mantissa_bits else last_bit.value) + dp.align_bits).min(_RANGE)
+        with code.when(numbers.exponent(size.value).to(I32) > largest):
+            size.value = _largest_sum(tile)
+        exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top <= _RANGE)
+        with code.either(exact & (numbers.exponent(size.value).to(I32) <= largest)) as (quick, general):
+            with quick:
+                step.quick()
+            with general:
+                step.general(emin)
+        size.value += numbers.power_of_two(greatest.max(-500).min(500), F64) * (dp.terms * (2 * E2M1.max) ** 2)
+
+
+def _largest_sum(tile: Tile) -> Value:
+    """NaN, if there is one."""
+    bits = tile.code.variable(tile.code.constant(0, I32, WIDTH))
+    with tile.code.loop(0, tile.rows) as row:
+        bits.value = bits.value.max(abs(tile.acc.load(row * WIDTH, WIDTH)).bits)
+    return bits.value.reduce("smax").view(F32).to(F64)
 
 
 @dataclass
@@ -173,6 +185,11 @@ def _byte_dot(code: Code, total: Value, pairs: list[tuple[Value, Value]]) -> Val
     if ("avx512vnni" if lanes == 16 else "avxvnni") in features:
         for u, s in pairs:
             total = total.intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.ir.type, [total, u, s])
+        return total
+    if "dotprod" in features:  # Arm's multiplies signed bytes, and the unsigned ones are small enough to pass as such.
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        for u, s in pairs:
+            total = total.intrinsic(name, total.ir.type, [total, u.view(I8), s.view(I8)])
         return total
     halves = code.constant(0, I16, 2 * lanes)
     for u, s in pairs:
