@@ -101,7 +101,7 @@ class Code:
             word[0] = self.constant(_DEFAULT_MXCSR, I32) if mode is None else mode
             zero.intrinsic("llvm.x86.sse.ldmxcsr", void, [word.pointer])
             return before
-        if self.target.triple.startswith(("aarch64", "arm64")):
+        if self.target.arm:
             before = zero.intrinsic("llvm.aarch64.get.fpcr", I64, [])
             zero.intrinsic("llvm.aarch64.set.fpcr", void, [zero if mode is None else mode])
             return before

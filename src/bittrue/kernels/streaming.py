@@ -1,6 +1,6 @@
 """A few float32 rows times packed weights, which are read once and become floats only in registers.
 
-This is not bit-true to any GPU. It multiplies the very values that dequantising gives, and adds in its own order.
+This is not bit-true to any GPU. Like any float32 matmul, it adds in an order of its own.
 """
 
 import struct
@@ -96,12 +96,15 @@ def _write(code: Code, fmt: Record, height: int, scaled: bool, scale: Format | N
                 words.append((place.load(0, 4 * lanes) if whole else code.load_some(place, left, 4 * lanes)).view(I32))
             scales = _scales(code, lines, start, chunk, scale, block, whole) if scaled else []
             x = [code.memory("x", F32) + ((top + i) * depth + start) for i in range(height)]
-            for turn in range(share):
-                for j, word in enumerate(words):
-                    weight = decoder.values(word.lshr(turn * fmt.bits))
-                    weight = weight * scales[j] if scaled else weight
-                    for line, totals in zip(x, sums, strict=True):
-                        totals[j].value = weight.call("fmuladd", line.load(turn * lanes, lanes), totals[j].value)
+            for j, word in enumerate(words):
+                weights = decoder.all_values(word)
+                if scaled and height == 1:  # One row scales its sum, and not each weight.
+                    part = _dot(weights, x[0], code.constant(-0.0, F32, lanes))
+                    sums[0][j].value = part.call("fmuladd", scales[j], sums[0][j].value)
+                    continue
+                weights = [weight * scales[j] for weight in weights] if scaled else weights
+                for line, totals in zip(x, sums, strict=True):
+                    totals[j].value = _dot(weights, line, totals[j].value)
 
         with code.loop(0, k - (chunk - 1), chunk) as start:
             add(start, whole=True)
@@ -112,6 +115,12 @@ def _write(code: Code, fmt: Record, height: int, scaled: bool, scale: Format | N
             while total.lanes > count:
                 total = total.shuffle(range(0, total.lanes, 2)) + total.shuffle(range(1, total.lanes, 2))
             code.store_some(code.memory("out", F32) + ((top + i) * n + first), n - first, total)
+
+
+def _dot(weights: list[Value], x: Memory, total: Value) -> Value:
+    for turn, weight in enumerate(weights):
+        total = weight.call("fmuladd", x.load(turn * total.lanes, total.lanes), total)
+    return total
 
 
 def _scales(

@@ -21,6 +21,10 @@ class Target:
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     @cached_property
     def lanes(self) -> int:
         """32-bit lanes in a register."""
