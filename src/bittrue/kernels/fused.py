@@ -111,6 +111,7 @@ class _Steps:
         tops.find(k, floor)
         with self.tile.blocks(height, lanes) as (row, column):
             acc = self.acc + (row * WIDTH + column)
+            self.tile.prefetch(k, row, height, ("values", "gaps", "ranges"))
             scales = []
             for i, products in enumerate(tops.powers(row, column, height, lanes)):
                 c = acc.load(i * WIDTH, lanes)

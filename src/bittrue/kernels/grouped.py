@@ -151,6 +151,7 @@ class _Step:
         together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
         dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
         with self.tile.blocks(height, 2 * self.lanes) as (top, left):
+            self.tile.prefetch(self.first // WIDTH * GROUP, top, height, ("bytes", "scales", "offsets", "ranges"))
             spots = [(top + i, left + j * self.lanes) for i in range(height) for j in range(2)]
             totals = [self.tile.at(*spot).load(0, self.lanes).to(F64) for spot in spots]
             for group in range(0, dp.terms // GROUP, together):

@@ -27,7 +27,7 @@ _KINDS: dict[str, Any] = {"fused": fused, "grouped": grouped, "fma": serial, "in
 _KINDS |= dict.fromkeys(AMD, amd)
 
 SLAB = 12 << 20  # bytes of packed A, which passes once for each panel of B and should stay in the last-level cache
-_TASKS = 12  # for each thread, where there are tiles enough
+_TASKS = 12  # at least, for each thread, where there are tiles enough
 _MOST_WORDS = 32  # that a packing kernel reads
 _scratch = threading.local()
 
@@ -36,7 +36,7 @@ def multiply(product: Product) -> NDArray[Any]:
     dp, (count, m, n), k = product.datapath, product.shape, product.a.k
     out = np.empty(product.shape, product.dtype) if product.c is None else np.array(product.c, order="C")
     padded = -(-k // dp.k) * dp.k
-    depth, slots, across = -(-padded // RUN) * RUN, threads.count(), -(-n // WIDTH)
+    depth, workers, across = -(-padded // RUN) * RUN, threads.count(), -(-n // WIDTH)
     a, b = _Packer(product.a, dp, depth, 0), _Packer(product.b, dp, depth, 1)
     run = kernel(_tiles, dp, bool(product.promote_every), a.chain_scales is not None, m == 1)
     in_slab = max(1, SLAB // a.panel_bytes)
@@ -45,8 +45,8 @@ def multiply(product: Product) -> NDArray[Any]:
         a_index, b_index = product.a_index[first : first + together], product.b_index[first : first + together]
         part = out[first : first + together, top : top + in_slab * WIDTH]
         down, strips = -(-part.shape[1] // WIDTH), len(part) * across
-        bands = min(down, -(-_TASKS * slots // strips)) if slots > 1 else 1
-        slab_bytes, slots = len(part) * down * a.panel_bytes, min(slots, strips * bands)
+        bands = min(down, -(-_TASKS * workers // strips)) if workers > 1 else 1
+        slab_bytes, slots = len(part) * down * a.panel_bytes, min(workers, strips * bands)
         room = _room(slab_bytes + slots * b.panel_bytes)
         a.kernel(len(part) * down, **a.arguments, index=a_index, first=top, panels=down, out=room)
         pack_b = b.kernel.words(0, b.arguments | {"index": b_index, "first": 0, "panels": across, "out": 0})
@@ -135,10 +135,11 @@ def _tiles(code: Code, dp: Datapath, promote: bool, scaled: bool, one_row: bool)
     given, words = code.memory("pack_words", I64), code.array(I64, _MOST_WORDS)
     with code.loop(2, code.integer("pack_length")) as i:
         words[i] = given[i]
-    slot = given.count()
+    slot = given.count()  # Each thread calls with its own copy of these words, so their counter is free.
     b = Panel(code.memory("a") + (code.integer("slab_bytes") + slot * depth * b_size), depth * span, right.planes)
     with code.when(slot < code.integer("slots")), code.tasks() as task:
         strip, band = task // bands, task % bands
+        # Run that one task of the packing kernel, with `out` placed so that the panel lands in the slot.
         words[0], words[1], words[2] = strip, strip + 1, (b.base + strip * depth * -b_size).address
         code.call(code.integer("pack"), words)
         matrix, column = strip // across, strip % across * WIDTH

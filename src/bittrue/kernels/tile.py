@@ -9,12 +9,14 @@ from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH, Panel, Patch
 from bittrue.kernels.storage import RUN
-from bittrue.kernels.values import F32, F64, I32, I64, Value
+from bittrue.kernels.values import F32, F64, I8, I32, I64, Value
 
 DEAD = -8192  # the exponent of a zero: no sum with it can set the alignment, and two of them fit 16 bits
 WILD = 1 << 14  # a greatest exponent that marks a patch which only a general path can read
 RANGES = I32, 4  # the plane that holds each patch's least and greatest exponent
 _LEAST = -600  # below the exponent of every product, and far inside float64's range
+_STEPS_AHEAD = 2
+_LINE = 64  # bytes of a cache line
 
 
 @dataclass
@@ -37,6 +39,14 @@ class Tile:
         """The row and column of each register-sized block."""
         with self.code.loop(0, self.columns, lanes) as column, self.code.loop(0, self.rows, height) as row:
             yield row, column
+
+    def prefetch(self, k: Value, row: Value, height: int, planes: tuple[str, ...]) -> None:
+        """A comes from far in memory, so each block of rows fetches its share of what a later step will read."""
+        first = k + _STEPS_AHEAD * self.dp.k + row * self.dp.terms // WIDTH
+        for name in planes:
+            size = self.a.planes[name][1]
+            for offset in range(0, -(-size * self.dp.terms * height // WIDTH), _LINE):
+                self.code.prefetch(self.a.plane(name).view(I8) + (first * size + offset))
 
     def partner(self, at: Value, row: Value, i: int = 0) -> Value:
         """Where B's elements lie for those of A's row `row + i` at `at`, which is k * WIDTH."""

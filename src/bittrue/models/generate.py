@@ -44,7 +44,7 @@ def generate(
         return {"text": text, "ids": ids}
 
     rows = []
-    with torch.inference_mode():
+    with torch.no_grad():
         original = said(lineup.original, 0, "float32")
         for turn, candidate in enumerate(lineup.candidates, 1):
             with candidate.running() as model:
