@@ -53,7 +53,7 @@ def multiply(x: NDArray[Any], w: Weights) -> NDArray[np.float32]:
     dealt = padded.reshape(-1, lanes, share).swapaxes(1, 2).copy()  # in the order that shifting a register gives
     out, band = np.empty((len(padded), n), np.float32), (_TASK // padded.size // 16 + 1) * 16
     record, more = record_of(w.fmt)
-    scales = None if w.scales is None else np.ascontiguousarray(w.scales)
+    scales = None if w.scales is None else np.ascontiguousarray(w.scales, np.uint8 if w.scale_format else np.float32)
     kernel(_write, record, height, scales is not None, w.scale_format, w.block)(
         -(-n // band),
         x=dealt,
