@@ -16,7 +16,7 @@ import bittrue as bt
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.gpus import GPUS
-from bittrue.kernels import fused, jit, matmul, panels
+from bittrue.kernels import fused, grouped, jit, matmul, panels
 from bittrue.kernels.target import Target
 from bittrue.testing import assert_same_bits
 
@@ -114,21 +114,35 @@ def test_random_datapaths(seed):
     check_against_reference(dp, promote_every=2 * dp.k if rng.random() < 0.2 else None)
 
 
-@pytest.mark.parametrize("exponent", [-135, -126, -118, -104, -101, -100, -99, -60, 88, 90, 91, 110, 124, 127])
+@pytest.mark.parametrize(
+    "exponent", [-135, -126, -118, -104, -101, -100, -99, -60, 60, 61, 62, 88, 90, 91, 110, 124, 127]
+)
 def test_the_edges_of_the_quick_path(exponent):
     rng = np.random.default_rng(abs(exponent))
     for share in (0.5, 0.05, 0.99):
         a = rng.choice([-1.5, -1, 0, 1, 1.0078125, 1.99], (4, 96)) * 2.0 ** round(exponent * share)
         b = rng.choice([-1, 0, 1, 1.0078125], (96, 4)) * 2.0 ** (exponent - round(exponent * share))
         a[:, 32:48] = 0
-        fast, slow = (bt.matmul(a, b, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
-        assert_same_bits(fast, slow)
+        for c in (None, np.float32(rng.uniform(-1, 1, (4, 4)) * 2.0**exponent)):
+            fast, slow = (bt.matmul(a, b, c, gpu="h100", inputs="bf16", backend=name) for name in ("cpu", "reference"))
+            assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize(("inputs", "largest"), [("fp16", 2 - 2**-10), ("bf16", 2 - 2**-7), ("e4m3", 1.875)])
+def test_sums_that_overflow_32_bits(inputs, largest, target):
+    """Products agree in sign and size for a longer run in each row, and in some steps for none."""
+    rng = np.random.default_rng(0)
+    a = np.where(np.arange(96) % 32 < np.arange(33)[:, None], largest, rng.uniform(-0.1, 0.1, (33, 96)))
+    a[:, :32] /= 64  # a c that is near the products in size
+    b = np.ones((96, 1)) * [largest, -largest, 1, -1.5]
+    assert_same_bits(*(bt.matmul(a, b, gpu="b200", inputs=inputs, backend=name) for name in ("cpu", "reference")))
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("spread", range(0, 22, 3))
-def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
-    """Full blocks build a large sum, and then small ones lie just above or below where it cuts."""
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_edge_of_the_quick_fp4_path(scheme, spread, order, target):
+    """Full blocks build a large sum, and small ones, after or before them, lie just above or below where it cuts."""
     rng, record = np.random.default_rng(spread), SCHEMES[scheme]
     for align_bits in (35, 28, 20, 12):
         dp, sides = replace(bt.datapath("b200", scheme), align_bits=align_bits), []
@@ -137,24 +151,28 @@ def test_the_edge_of_the_quick_fp4_path(scheme, spread, target):
             sizes = np.repeat([2.0**6, 2.0 ** (6 - spread / 2)], 128 // record.block) * rng.uniform(
                 1, 2, (3, 256 // record.block)
             )
-            sides.append(bt.Quantized.from_codes(scheme, codes, bt.encode(sizes, record.scale)))
+            sides.append(bt.Quantized.from_codes(scheme, codes[:, ::order], bt.encode(sizes[:, ::order], record.scale)))
         assert_same_bits(*(bt.matmul(sides[0], sides[1].T, datapath=dp, backend=name) for name in ("cpu", "reference")))
 
 
-@pytest.mark.parametrize("inputs", ["fp16", "bf16", "mxfp8"])
+@pytest.mark.parametrize("inputs", ["fp16", "bf16", "e5m2", "mxfp8", "mxfp4", "nvfp4"])
 def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monkeypatch, tmp_path):
-    def poisoned(steps, k):
-        steps.acc[0] = steps.code.constant(np.nan, steps.acc.element)
+    def poisoned(step, _):
+        step.tile.acc[0] = step.tile.code.constant(np.nan, step.tile.acc.element)
 
     monkeypatch.setenv("BITTRUE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(fused._Steps, "general", poisoned)
+    monkeypatch.setattr(grouped._Step, "general", poisoned)
     monkeypatch.setattr(jit, "_kernel", jit._kernel.__wrapped__)
     rng = np.random.default_rng(0)
-    a = rng.standard_normal((64, 256)) * 10 ** rng.uniform(-12, 3, (64, 256)) * (rng.random((64, 256)) < 0.5)
+    decades = 4 if "fp4" in inputs else 15
+    a = rng.standard_normal((64, 256)) * 10 ** rng.uniform(3 - decades, 3, (64, 256)) * (rng.random((64, 256)) < 0.5)
     a[:, 32:96] = a[5] = 0
     b = rng.standard_normal((256, 64)) * 0.02
     assert np.isfinite(bt.matmul(a, b, gpu="b200", inputs=inputs)).all()
-    assert np.isnan(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).any()  # a c starts on the general path
+    assert "fp4" in inputs or np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
+    if inputs != "nvfp4":  # whose c is added after the tensor scale
+        assert np.isnan(bt.matmul(a, b, np.full(64, 2.0**100), gpu="b200", inputs=inputs)).any()
 
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "mxfp6", "fp8_group", "int8", "fp64"])
@@ -164,9 +182,9 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
     if inputs not in ("bf16", "int8", "fp64"):
         a, b = bt.quantize(a, inputs), bt.quantize(b, inputs, axis=-2)
     whole = bt.matmul(a, b, gpu="b200", inputs=inputs)
-    for threads, slabs in (("1", (1, 1)), ("5", (70_000, 40_000))):
+    for threads, slab in (("1", 1), ("5", 70_000), ("3", 1 << 20)):
         monkeypatch.setenv("BITTRUE_THREADS", threads)
-        monkeypatch.setattr(matmul, "SLABS", slabs)
+        monkeypatch.setattr(matmul, "SLAB", slab)
         assert_same_bits(bt.matmul(a, b, gpu="b200", inputs=inputs), whole)
 
     def some(x, index):
@@ -174,6 +192,7 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
             return x[index]
         return bt.Quantized.from_codes(inputs, x.codes[index], x.scales[index], x.global_scale, x.axis)
 
+    assert_same_bits(bt.matmul(some(a, np.s_[..., 69:, :]), b, gpu="b200", inputs=inputs), whole[..., 69:, :])
     few = some(a, np.s_[..., ::23, :]), some(b, np.s_[..., ::11])
     assert_same_bits(whole[..., ::23, ::11], bt.matmul(*few, gpu="b200", inputs=inputs, backend="reference"))
 
@@ -205,15 +224,15 @@ def test_working_memory_is_bounded_by_the_slabs():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (d == 4096).all()
-    assert peak < sum(matmul.SLABS) + 3 * d.nbytes
+    assert peak < matmul.SLAB + 3 * d.nbytes
 
 
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "int8"])
 def test_kernels_build_for_arm(inputs):
-    arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon",)), bt.datapath("b200", inputs)
+    arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod")), bt.datapath("b200", inputs)
     layout = matmul._KINDS[dp.kind].layouts(dp)[0]
     for writer, records in (
-        (matmul._tiles, (dp, False, False)),
+        (matmul._tiles, (dp, False, False, False)),
         (panels.pack, (layout, 8, True, False, dp.scale, dp.block)),
     ):
         machine_code = jit.build(writer, records, arm).partition(b"\n")[2]

@@ -11,6 +11,7 @@ from bittrue.kernels.values import I8, I32, I64, Type, Value, typed, width
 
 Index = Value | int
 ENTRY = "kernel"
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
 _DEFAULT_MXCSR = 0x1F80
 
 
@@ -33,6 +34,14 @@ class Memory:
 
     def load(self, index: Index, lanes: int) -> Value:
         return self.pointer.new(self.builder.load((self + index)._typed(lanes), align=1))
+
+    def count(self) -> Value:
+        """The integer here, to which 1 is added before any other thread can read it."""
+        return self.pointer.new(self.builder.atomic_rmw("add", self._typed(0), self.element(1), "monotonic"))
+
+    @property
+    def address(self) -> Value:
+        return self.pointer.new(self.builder.ptrtoint(self.pointer.ir, I64))
 
     def view(self, element: Type) -> "Memory":
         return Memory(self.pointer, element)
@@ -67,7 +76,7 @@ class Code:
         self.target = target
         self.module = ir.Module()
         self.module.triple = target.triple
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), ENTRY)
+        function = ir.Function(self.module, _SIGNATURE, ENTRY)
         function.attributes.add("nounwind")
         self._prologue = ir.IRBuilder(function.append_basic_block())
         self._body = function.append_basic_block()
@@ -92,7 +101,7 @@ class Code:
             word[0] = self.constant(_DEFAULT_MXCSR, I32) if mode is None else mode
             zero.intrinsic("llvm.x86.sse.ldmxcsr", void, [word.pointer])
             return before
-        if self.target.triple.startswith(("aarch64", "arm64")):
+        if self.target.arm:
             before = zero.intrinsic("llvm.aarch64.get.fpcr", I64, [])
             zero.intrinsic("llvm.aarch64.set.fpcr", void, [zero if mode is None else mode])
             return before
@@ -161,11 +170,21 @@ class Code:
 
     @contextmanager
     def tasks(self) -> Iterator[Value]:
-        count = Memory(Value(self.builder, self._words), I64)[1]
+        words = Memory(Value(self.builder, self._words), I64)
+        count = words[1]
         with self._repeat() as only_while:
-            task = Value(self.builder, self.builder.atomic_rmw("add", self._words, I64(1), "monotonic"))
+            task = words.count()
             only_while(task < count)
             yield task
+
+    def call(self, kernel: Value, words: Memory) -> None:
+        """Run the kernel at this address."""
+        self.builder.call(self.builder.inttoptr(kernel.ir, _SIGNATURE.as_pointer()), [words._typed(0)])
+
+    def prefetch(self, place: Memory) -> None:
+        """A hint, so the address need not be valid."""
+        how = [self.constant(setting, I32) for setting in (0, 3, 1)]  # to read, keep, as data
+        place.pointer.intrinsic("llvm.prefetch.p0", ir.VoidType(), [place.pointer.new(place.view(I8)._typed(0)), *how])
 
     def load_some(self, source: Memory, count: Value, lanes: int) -> Value:
         """A vector of the first `count` elements, then zeros. Reads nothing beyond them."""
@@ -174,12 +193,19 @@ class Code:
             with whole:
                 result.value = source.load(0, lanes)
             with part:
-                spare = self.array(source.element, lanes)
-                spare[0] = result.value
-                with self.loop(0, count) as i:
-                    spare[i] = source[i]
-                result.value = spare.load(0, lanes)
+                result.value = self._load_part(source, count, result.value)
         return result.value
+
+    def _load_part(self, source: Memory, count: Value, zeros: Value) -> Value:
+        if self.target.lanes == 16 and 4 <= zeros.lanes <= 64:  # AVX-512 can mask elements of any size
+            inside = self.vector(list(range(zeros.lanes)), I8) < count.max(0).to(I8)
+            how = [source.pointer.new(source._typed(zeros.lanes)), self.constant(1, I32), inside, zeros]
+            return zeros.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", zeros.ir.type, how)
+        spare = self.array(source.element, zeros.lanes)
+        spare[0] = zeros
+        with self.loop(0, count) as i:
+            spare[i] = source[i]
+        return spare.load(0, zeros.lanes)
 
     def store_some(self, destination: Memory, count: Value, vector: Value) -> None:
         """Store the first `count` lanes."""
