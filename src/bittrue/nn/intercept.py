@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from bittrue.errors import BittrueError
 from bittrue.nn.lowering import LOWERINGS, attention, grouped_mm
@@ -94,18 +93,13 @@ class Interceptor:
 
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """The result of a torch function in LOWERINGS. Raises NotImplementedError for a form that it does not cover."""
-        lowering, options = (
-            LOWERINGS[func],
-            {key: value for key, value in kwargs.items() if key != "out_dtype"},
-        )
-        tensors = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
+        lowering, options = LOWERINGS[func], {key: value for key, value in kwargs.items() if key != "out_dtype"}
+        given = (x for each in (*args, *options.values()) for x in (each if isinstance(each, list | tuple) else [each]))
+        tensors = [x for x in given if isinstance(x, Tensor)]
         floats = [x for x in tensors if x.is_floating_point()]
-        if not floats or any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in tensors):
+        odd = any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in tensors)
+        if odd or not floats or not _accepts(lowering, len(args), tuple(options)):
             raise NotImplementedError
-        try:
-            _signature(lowering).bind(None, *args, **options)
-        except TypeError:
-            raise NotImplementedError from None
         dtype, device = floats[0].dtype, floats[0].device.type
         if torch.is_autocast_enabled(device) and dtype != torch.float64:  # autocast acts only after a mode has looked
             dtype = torch.get_autocast_dtype(device)
@@ -117,7 +111,13 @@ class Interceptor:
         return y
 
 
-_signature = cache(inspect.signature)
+@cache
+def _accepts(lowering: Callable[..., Tensor], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(lowering).bind(None, *range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _restore(own: dict[str, Any], ours: object, before: object) -> None:

@@ -26,7 +26,7 @@ from bittrue.nn.optimizers import Masks
 from bittrue.nn.routes import Routes, routes, usual_dtype
 from bittrue.nn.run import Run
 from bittrue.nn.storing import store
-from bittrue.nn.weights import Matrix, Weights, fused_weights, shared_amax
+from bittrue.nn.weights import Matrix, Weights, shared_amax
 from bittrue.quant.arrays import to_numpy
 from bittrue.recipes.recipe import Recipe, Rule
 
@@ -74,7 +74,7 @@ class Products:
         self.audited = True  # products that escape are looked for, which slows every small operation
         self._routes: dict[tuple[Rule, Format], Routes] = {}
         self._rules: dict[tuple[str, str], Rule | None] = {}
-        self._weights, self._masks = Weights(run.weights), Masks()
+        self._weights, self._masks = Weights(anatomy, recipe, run.weights), Masks()
         run.training.on_change = self._weights.forget
         wide = dtype or usual_dtype(gpu)
         for rule in (Rule(), *recipe.rules):  # so that a refusal comes before any work
@@ -120,7 +120,7 @@ class Products:
         result_shape(x, w.mT, x, w)  # type: ignore[arg-type]
         layer = self._layer(call.module, op, weight, sources[1])
         ways = self._counted(layer, rule, wide)
-        fused = fused_weights(self.anatomy, self.recipe, call.module, op) if weight else []
+        fused = self._weights.siblings(call.module, op) if weight else []
         matrix = weight and Matrix(call.module, op, weight, w, sources[1], fused)
         given = matrix.fixed_by(self.fixed) if matrix else None
         amax = self._amaxes(layer, ways, self.fixed.input_amax.get(site))
@@ -212,9 +212,9 @@ class Products:
         return self._rules[module, op]
 
     def _route(self, rule: Rule, wide: Format) -> Routes:
-        if (rule, wide) not in self._routes:
-            self._routes[rule, wide] = routes(rule, self.gpu, wide, self.fallback)
-        return self._routes[rule, wide]
+        if (found := self._routes.get((rule, wide))) is None:
+            found = self._routes[rule, wide] = routes(rule, self.gpu, wide, self.fallback)
+        return found
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -46,12 +47,13 @@ class Matrix:
 
 
 class Weights:
-    def __init__(self, stored: dict[str, StoredWeight]) -> None:
-        self.stored = stored
+    def __init__(self, anatomy: Anatomy, recipe: Recipe, stored: dict[str, StoredWeight]) -> None:
+        self.stored, self.siblings = stored, cache(partial(fused_weights, anatomy, recipe))
         self._held: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
 
     def forget(self) -> None:
         self._held.clear()
+        self.siblings.cache_clear()
 
     def get(self, matrix: Matrix, way: Route, stored: Side | None, amax: float | None) -> Any:
         """Quantised again only if it or a sibling has changed. `stored` and `amax` are None unless they are fixed."""
