@@ -14,7 +14,7 @@ from bittrue.kernels.values import F32, F64, I8, I16, I32, I64, Type, Value, typ
 
 _WORDS = GROUP // 4
 _CHOICES = [(i, j) for j in range(4) for i in range(j)]  # of two pairs among four
-_RANGE = 120  # The quick path keeps to exponents within this, where float32 is normal.
+_RANGE = 110  # The quick path keeps to exponents within this, where a step's sum is a normal float32.
 _LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
 
 
@@ -38,22 +38,24 @@ class GroupedLayout:
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         assert patch.scale
-        wholes = [(numbers.decode(patch.at(k), E2M1) * 2).to(I32) for k in range(GROUP)]
-        held = [whole + _LIFT if self.side == "b" else whole & 0xFF for whole in wholes]
-        pairs = [held[k] | held[k + 1] << 8 for k in range(0, GROUP, 2)]
-        choices = _CHOICES if self.sparse and self.side == "b" else [(0, 1), (2, 3)]
-        words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in choices]
+        wholes = [_doubled(patch.four(k).view(I8)) for k in range(0, GROUP, 4)]
+        words = [(whole + _LIFT if self.side == "b" else whole).view(I32) for whole in wholes]
+        if self.sparse and self.side == "b":
+            pairs = [pair for word in words for pair in (word & 0xFFFF, word.lshr(16))]
+            words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in _CHOICES]
         for i, word in enumerate(words):
             panel.plane("bytes")[(patch.k // GROUP * len(words) + i) * WIDTH + patch.row] = word
-        places: list[Value | int] = list(range(GROUP))
+        flags = [whole.call("umin", 1).view(I32) for whole in wholes]
         if self.sparse and self.side == "a":
             positions = [patch.positions.load(k * GROUP, GROUP) for k in range(GROUP)]
-            places = [position + k // 4 * 8 for k, position in enumerate(positions)]
+            bits = [(flags[k // 4] >> k % 4 * 8 & 1) << position + k // 4 * 8 for k, position in enumerate(positions)]
             for i in range(_WORDS):
                 low, high, word_number = positions[4 * i] >> 1, positions[4 * i + 2] >> 1, patch.k // 4 + i
                 choice = (high * (high - 1) >> 1) + low + word_number.to(I32) * len(_CHOICES)
                 panel.plane("partners")[word_number * WIDTH + patch.row] = choice * WIDTH
-        live = reduce(operator.or_, (whole.ne(0).to(I32) << at for whole, at in zip(wholes, places, strict=True)))
+        else:  # The multiply gathers a word's four flags in its top byte.
+            bits = [(flag * 0x01020408).lshr(24) << 4 * i for i, flag in enumerate(flags)]
+        live = reduce(operator.or_, bits)
         significand, e = patch.scale
         at = patch.k // GROUP * WIDTH + patch.row
         panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
@@ -62,9 +64,16 @@ class GroupedLayout:
         note_range(
             panel, patch, e.where(live.eq(0), -DEAD), e.where(live.eq(0), DEAD).where(significand.ne(significand), WILD)
         )
-        panel.plane("offsets")[at] = (
-            reduce(Value.__add__, wholes) * -_LIFT
-        )  # takes the other side's lift out of a dot product
+        if self.side == "a":  # This takes B's lift out of a dot product.
+            four = reduce(operator.add, wholes).view(I32)
+            panel.plane("offsets")[at] = reduce(operator.add, (four << 8 * i >> 24 for i in range(4))) * -_LIFT
+
+
+def _doubled(codes: Value) -> Value:
+    """Twice the value of E2M1 codes, a byte each: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign."""
+    size = codes & 7
+    size += size.call("usub.sat", 4) + size.call("usub.sat", 6) * 2
+    return size.where((codes & 8).ne(0), -size)
 
 
 def layouts(dp: Datapath) -> list[GroupedLayout]:
@@ -75,25 +84,37 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
     """Each step takes the quick path if two running bounds prove that its alignment would cut nothing."""
     code, dp = tile.code, tile.dp
     assert dp.scale
+    if dp.rounding != "toward_zero" or dp.accumulate != FP32:
+        with code.loop(start, stop, dp.terms) as k:
+            _Step(tile, k // GROUP * WIDTH).general(c_emin.where(k > start, dp.sum_format.emin))
+        return
     size = code.variable(code.constant(0, F64))  # No sum so far is larger,
     last_bit = code.variable(code.constant(-DEAD, I32).where(has_c, DEAD))  # and each is a multiple of 2^last_bit.
     with code.loop(start, stop, dp.terms) as k:
         step, emin = _Step(tile, k // GROUP * WIDTH), c_emin.where(k > start, dp.sum_format.emin)
-        if dp.rounding != "toward_zero" or dp.accumulate != FP32:
-            step.general(emin)
-        else:
-            least, greatest = tile.exponent_range(k)
-            last_bit.value = last_bit.value.min(least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits))
-            size.value += numbers.power_of_two(greatest.max(-_RANGE * 2).min(_RANGE), F64) * (
-                dp.terms * (2 * E2M1.max) ** 2
-            )
-            top = numbers.exponent(size.value).to(I32).max(DEAD if dp.floor is None else dp.floor)
-            exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top < _RANGE)
-            with code.either(exact) as (quick, general):
-                with quick:
-                    step.quick()
-                with general:
-                    step.general(emin)
+        least, greatest = tile.exponent_range(k)
+        own_bit = least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits)
+        last_bit.value = last_bit.value.min(own_bit)
+        top = greatest.max(DEAD if dp.floor is None else dp.floor)
+        # A sum that sets the alignment loses no bit of its own, so it need only spare this step's terms.
+        largest = ((own_bit if dp.align_bits >= FP32.mantissa_bits else last_bit.value) + dp.align_bits).min(_RANGE)
+        with code.when(numbers.exponent(size.value).to(I32) > largest):
+            size.value = _largest_sum(tile)
+        exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top <= _RANGE)
+        with code.either(exact & (numbers.exponent(size.value).to(I32) <= largest)) as (quick, general):
+            with quick:
+                step.quick()
+            with general:
+                step.general(emin)
+        size.value += numbers.power_of_two(greatest.max(-500).min(500), F64) * (dp.terms * (2 * E2M1.max) ** 2)
+
+
+def _largest_sum(tile: Tile) -> Value:
+    """NaN, if there is one."""
+    bits = tile.code.variable(tile.code.constant(0, I32, WIDTH))
+    with tile.code.loop(0, tile.rows) as row:
+        bits.value = bits.value.max(abs(tile.acc.load(row * WIDTH, WIDTH)).bits)
+    return bits.value.reduce("smax").view(F32).to(F64)
 
 
 @dataclass
@@ -126,10 +147,11 @@ class _Step:
 
     def quick(self) -> None:
         """The exact sum, cut to the result's width."""
-        dp, height = self.dp, self.tile.code.target.registers // 16
+        dp, height = self.dp, self.tile.height(self.tile.code.target.registers // 16)
         together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
         dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
         with self.tile.blocks(height, 2 * self.lanes) as (top, left):
+            self.tile.prefetch(self.first // WIDTH * GROUP, top, height, ("bytes", "scales", "offsets", "ranges"))
             spots = [(top + i, left + j * self.lanes) for i in range(height) for j in range(2)]
             totals = [self.tile.at(*spot).load(0, self.lanes).to(F64) for spot in spots]
             for group in range(0, dp.terms // GROUP, together):
@@ -164,6 +186,11 @@ def _byte_dot(code: Code, total: Value, pairs: list[tuple[Value, Value]]) -> Val
     if ("avx512vnni" if lanes == 16 else "avxvnni") in features:
         for u, s in pairs:
             total = total.intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.ir.type, [total, u, s])
+        return total
+    if "dotprod" in features:  # Arm's multiplies signed bytes, and the unsigned ones are small enough to pass as such.
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        for u, s in pairs:
+            total = total.intrinsic(name, total.ir.type, [total, u.view(I8), s.view(I8)])
         return total
     halves = code.constant(0, I16, 2 * lanes)
     for u, s in pairs:

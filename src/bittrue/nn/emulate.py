@@ -22,7 +22,7 @@ from bittrue.nn.health import Widen
 from bittrue.nn.intercept import Interceptor
 from bittrue.nn.optimizers import after_each_step
 from bittrue.nn.products import Products
-from bittrue.nn.run import Run
+from bittrue.nn.run import Run, escape_notes
 from bittrue.nn.training import Training
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.recipes.recipe import Recipe
@@ -85,10 +85,7 @@ class Emulation:
 
     def caveats(self) -> list[str]:
         found = list(dict.fromkeys(filter(None, (assumption(self.gpu, dp) for dp in self.run.datapaths))))
-        if self.run.escaped:
-            places = [*list(self.run.escaped)[:3], *(["..."] if len(self.run.escaped) > 3 else [])]
-            found.append(f"{self.run.escaped.total()} products escaped, and ran natively: {', '.join(places)}.")
-        return found
+        return found + escape_notes(self.run.escaped)
 
 
 def needs_calibration(recipe: Recipe) -> bool:
