@@ -1,6 +1,7 @@
 """CUDA tensors give the host's bits, and stay on their GPU. With no GPU, CPU tensors stand in, and are interpreted."""
 
 import copy
+import json
 import sys
 from dataclasses import replace
 from importlib import metadata
@@ -193,6 +194,21 @@ def test_a_language_model(recipe, gpu, request):
         found = model(ids.to(DEVICE)).logits
     assert error(found.cpu(), expected) < 0.02
     assert (run.escaped, max(downloads, default=0) <= 96) == ({}, True)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+def test_the_commands(run, folder, tmp_path):
+    compare = "compare", folder, "--gpu", "b200,ideal", "--recipes", "nvfp4,w4a16+gptq", "--tokens", 256, "--window", 64
+    host, ours = (
+        json.loads(run(*compare, "--json", "--no-store", "--device", name))["rows"] for name in ("cpu", "cuda")
+    )
+    assert [row["kl"] for row in ours] == pytest.approx([row["kl"] for row in host], rel=0.2)
+    generate = "generate", folder, "--prompt", "The", "--recipe", "fp8", "--tokens", 3, "--json"
+    host, ours = (json.loads(run(*generate, "--device", name))["reference"]["ids"] for name in ("cpu", "cuda"))
+    assert ours == host
+    plan = tmp_path / "plan.toml"
+    run("plan", folder, "--gpu", "b200", "--bits", 6, "--tokens", 256, "--window", 64, "-o", plan, "--device", "cuda")
+    assert "[[rules]]" in plan.read_text()
 
 
 def test_nan_is_refused_where_a_format_has_none(downloads):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.model_options import Calibration, Dtype, Reference, TrustRemoteCode
+from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, TrustRemoteCode
 from bittrue.cli.options import Json, listed
 from bittrue.errors import BittrueError, check_count
 from bittrue.hardware.devices import get_device
@@ -26,6 +26,7 @@ def generate(
     reference: Reference = None,
     calibration: Calibration = None,
     dtype: Dtype = None,
+    device: Device = "cpu",
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
@@ -40,9 +41,11 @@ def generate(
     from bittrue.models import generate as generating
     from bittrue.models.lineup import Lineup, candidates_for
     from bittrue.models.loading import Source, quieten
+    from bittrue.models.memory import Placement
     from bittrue.models.text import CALIBRATION, check_readable
 
     quieten()
+    placement = Placement.chosen(device, stream=False)
     check_readable(text := calibration or CALIBRATION)
     source = Source(model, trust_remote_code, quantised=True)
     if not (chosen or source.dialect):
@@ -50,5 +53,5 @@ def generate(
     original = None if reference is None else Source(reference, trust_remote_code)
     lineup = Lineup(source, candidates_for(source, chosen, [gpu], wide), original)
     with progress_bar() as progress:
-        result = generating.generate(lineup, prompt, chat, tokens, text, progress)
+        result = generating.generate(lineup, prompt, chat, tokens, text, progress, placement)
     (print_json if as_json else print_generation)(result)

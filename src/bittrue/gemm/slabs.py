@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.formats.schemes import Encoding, Scheme
-from bittrue.gemm.operands import Side, scheme_of
+from bittrue.gemm.operands import Side, home_of, scheme_of
 from bittrue.quant.quantized import AlongAxis, Quantized
 from bittrue.quant.sparse import Sparse
 from bittrue.quant.variants import Affine, Stacked
@@ -35,7 +35,7 @@ def across(
     b: Side, encoding: Encoding, c: NDArray[Any] | None, product: Callable[[Side, Any], NDArray[Any]]
 ) -> NDArray[Any]:
     """product(b, c), a slab at a time if b is quantised and the GPU reads it in a plain format."""
-    if isinstance(encoding, Scheme) or not scheme_of(b):
+    if isinstance(encoding, Scheme) or not scheme_of(b) or home_of(b):
         return product(b, c)
     d = None
     for columns, some in slabs(b):

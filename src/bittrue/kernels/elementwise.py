@@ -12,8 +12,8 @@ from bittrue.formats.elements import Format
 from bittrue.formats.tables import Codebook, LogFormat
 from bittrue.kernels import numbers, tables
 from bittrue.kernels.code import Code, Memory
-from bittrue.kernels.device import with_twin
 from bittrue.kernels.decoder import Decoder, Record
+from bittrue.kernels.device import with_twin
 from bittrue.kernels.jit import Argument, kernel
 from bittrue.kernels.storage import RUN, load_codes, store_codes
 from bittrue.kernels.tables import Table

@@ -9,6 +9,7 @@ import torch
 from bittrue.errors import BittrueError
 from bittrue.models.calibrating import Progress
 from bittrue.models.lineup import Lineup
+from bittrue.models.memory import Placement
 from bittrue.nn.emulate import Emulation
 
 VERSION = 1  # of the result's layout
@@ -16,10 +17,10 @@ _CACHE_NAMES = ("cache", "past_key_values")  # transformers is moving from the s
 
 
 def generate(
-    lineup: Lineup, prompt: str, chat: bool, tokens: int, calibration: Path, progress: Progress
+    lineup: Lineup, prompt: str, chat: bool, tokens: int, calibration: Path, progress: Progress, placement: Placement
 ) -> dict[str, Any]:
     tokenizer, given = lineup.source.tokenizer, _prompt_ids(lineup, prompt, chat, tokens)
-    lineup.load(calibration, len(given), progress)
+    lineup.attach(lineup.candidates, lineup.prepare(calibration, len(given), placement), progress)
     ends = lineup.original.generation_config.eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
     steps = tokens * (1 + len(lineup.candidates))
@@ -32,7 +33,7 @@ def generate(
             progress(what, turn * tokens + len(ids), steps)
             if emulation:  # The prompt and one more token show what escapes; later tokens run the same code.
                 emulation.products.audited = len(ids) < 2 or bool(emulation.run.escaped)
-            fed = torch.tensor([ids[-1:] if state else given + ids])
+            fed = torch.tensor([ids[-1:] if state else given + ids], device=model.device)
             output = model(input_ids=fed, use_cache=True, **last_only, **state)
             if (logits := output.logits[0, -1]).isnan().any():
                 raise BittrueError(f"The logits of {what} hold NaN: something overflowed. Try a wider recipe or dtype.")

@@ -112,10 +112,6 @@ class Lineup:
     def about_reference(self) -> dict[str, Any]:
         return {"model": self.reference.name, "dequantized": self.reference.dialect is not None}
 
-    def load(self, calibration: Path, window: int, progress: Progress) -> None:
-        """Every candidate, in memory."""
-        self.attach(self.candidates, self.prepare(calibration, window, Placement(stream=False)), progress)
-
     def prepare(self, calibration: Path, window: int, placement: Placement) -> Calibrator:
         """Refuse a bad text, or a model that is too large, before any weight is fetched."""
         calibrator = Calibrator(self._plain, calibration, (each.recipe for each in self.candidates))
