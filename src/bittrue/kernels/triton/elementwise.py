@@ -143,8 +143,10 @@ def _convert(
 
     if new_bits == 0:
         x = numbers.decode(code, fmt) if table is None else tl.load(table + code)
-        if factors is not None:  # The host's multiply keeps a NaN as it is.
-            x = tl.where(x != x, x, tl.where(factor != factor, factor, x * factor))
+        if factors is not None:  # The host's multiply keeps a NaN as it is. A GPU's, here or before, sets every bit.
+            word = factor.to(tl.int32, bitcast=True)
+            nan = tl.where(word == 0x7FFFFFFF, 0x7FC00000, word).to(tl.float32, bitcast=True)
+            x = tl.where(x != x, x, tl.where(factor != factor, nan, x * factor))
         tl.store(out + row * length + k, x, real)
     elif new_bits >= 8:
         tl.store(out + row * length + k, code.to(out.dtype.element_ty), real)

@@ -11,14 +11,15 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from bittrue.hardware.product import Operand, Product
-from bittrue.kernels.triton import panels, steps
+from bittrue.kernels.triton import panels, ptx, steps
 from bittrue.kernels.triton.launch import INTERPRETED, known, launch, processors
 from bittrue.kernels.triton.numbers import round_float
 from bittrue.kernels.triton.plan import steps_of
 
 SLAB = 1 << 29  # bytes of packed operands
-LARGE, SMALL = (64, 64, 4), (16, 32, 4)  # rows, columns and warps of a tile
-OPTIONS = {}
+# A tile's rows and columns, and the registers for each thread: few enough that a multiprocessor holds several tiles.
+_LARGE = {"fused": (32, 64, 168), "grouped": (64, 32, 128), "integer": (64, 64, None), "fma": (64, 64, None)}
+_SMALL = 16, 32, None
 
 
 def multiply(product: Product) -> Tensor:
@@ -37,7 +38,8 @@ def _multiply(product: Product) -> Tensor:
     dp, (count, m, n), plan = product.datapath, product.shape, steps_of(product.datapath)
     depth = triton.cdiv(product.a.k, dp.k) * dp.interleave * plan.slots
     sm, multiprocessors = processors(product.a.codes.device)
-    height, width, warps = LARGE if min(m, n) > 32 and count * m * n >= multiprocessors * 4096 else SMALL
+    large = min(m, n) > 32 and count * m * n >= multiprocessors * 2048
+    height, width, registers = _LARGE[dp.kind] if large else _SMALL
     together = 1
     if INTERPRETED:  # which pays for each program, and little for each element
         least = 16 if dp.kind in ("grouped", "integer") else 1
@@ -70,8 +72,7 @@ def _multiply(product: Product) -> Tensor:
             height,
             width,
         ),
-        num_warps=warps,
-        **OPTIONS,
+        maxnreg=registers,
     )
     return out[:, :m, :n].contiguous()
 
@@ -98,14 +99,21 @@ def _chain(
 ) -> tensor:
     """Run the instructions from `start` up to `stop`."""
     a, b, ea, eb = operands
-    height: constexpr = a.shape[-2]
-    width: constexpr = b.shape[-1]
+    height: constexpr = c.shape[-2]
+    width: constexpr = c.shape[-1]
+    rows, columns = tl.arange(0, height)[:, None], tl.arange(0, width)[None, :]
     for instruction in range(start, stop):
         d = tl.zeros(c.shape, c.dtype) if dp.c_last else c
         for turn in range(dp.interleave):
             step = tl.cast(instruction * dp.interleave + turn, tl.int64)
             x, y = a + step * (dp.slots * height), b + step * (dp.slots * width)
             ex, ey = ea + step * (dp.words * height), eb + step * (dp.words * width)
+            if dp.kind == "fused":  # Triton fetches ahead only what goes into a tl.dot.
+                ptx.prefetch(x + dp.slots * height, dp.slots * height, 16)
+                ptx.prefetch(y + dp.slots * width, dp.slots * width, 16)
+                ptx.prefetch(ex + dp.words * height, dp.words * height, 32)
+                ptx.prefetch(ey + dp.words * width, dp.words * width, 32)
+            x, y, ex, ey = x + rows, y + columns, ex + rows, ey + columns
             if dp.kind == "fused":
                 d = steps.fused(d, c_emin, x, y, ex, ey, dp, sm)
             elif dp.kind == "grouped":
@@ -157,8 +165,12 @@ def _tiles(
     rows, columns = tl.arange(0, height)[:, None], tl.arange(0, width)[None, :]
     left, right = matrix * down + i, matrix * across + j
     words = depth // dp.slots * dp.words
-    a, b = a + left * depth * height + rows, b + right * depth * width + columns
-    operands = a, b, ea + left * words * height + rows, eb + right * words * width + columns
+    operands = (
+        a + left * depth * height,
+        b + right * depth * width,
+        ea + left * words * height,
+        eb + right * words * width,
+    )
     out += (left * height + rows) * (across * width) + (j * width + columns)
     c, instructions = tl.load(out, rows < has_c * height, 0), depth // (dp.slots * dp.interleave)
     if promote:

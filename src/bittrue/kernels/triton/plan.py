@@ -13,7 +13,7 @@ from bittrue.hardware.product import Product
 from bittrue.kernels.triton.numbers import Element, element
 
 _LEAST = -600  # below the exponent of every product, and far inside float64's range
-UNROLL = 16
+_UNROLL = 32
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def steps_of(dp: Datapath) -> Steps:
     span = 2 if dp.sparsity else 1
     terms = dp.terms * span
     if dp.kind == "fused":
-        run = min(UNROLL, terms + terms % 2)
+        run = min(_UNROLL, terms + terms % 2)
     elif dp.kind == "integer":
         run = min(64, triton.next_power_of_2(max(terms, 16)))
     else:

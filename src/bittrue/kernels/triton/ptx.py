@@ -71,6 +71,14 @@ def above(x: tensor, limit: tensor) -> tensor:
 
 
 @triton.jit
+def prefetch(start: tensor, count: constexpr, line: constexpr) -> None:
+    """Ask for `count` elements, `line` to a cache line. An address beyond the array does no harm."""
+    if not INTERPRETED:
+        addresses = (start + tl.arange(0, 128) * line % count).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
 def cut_to_float32(x: tensor) -> tensor:
     """The bits of a float64 rounded toward zero, which stops at the largest float32."""
     if INTERPRETED:
