@@ -145,7 +145,7 @@ def plot(results: dict[str, list[dict]], path: Path) -> None:
                 x=steps, y=[above[part].mean().item() for part in parts], row=1, col=2, showlegend=False, **style
             )
     figure.update_xaxes(title="step").update_layout(template="plotly_white", height=440, margin={"t": 40, "l": 40})
-    save(path, figure.to_html())
+    save(path, figure.to_html(config={"displayModeBar": False}))
 
 
 def main() -> None:

@@ -52,8 +52,9 @@ class Gauge:
         x, top = x.float(), amax_of(x)
         self.amax, self.count = max(self.amax, top), self.count + x.numel()
         self.nonzero += (nonzero := int(x.count_nonzero()))
-        self.flushed += nonzero - int(rounded.logical_and(x).count_nonzero())
-        self.saturated += int(((x.abs() > levels.to(x.device)) | rounded.isinf()).count_nonzero())
+        alive = rounded.logical_and(x)  # A block whose scale is zero is flushed, and not saturated too.
+        self.flushed += nonzero - int(alive.count_nonzero())
+        self.saturated += int((alive & (x.abs() > levels.to(x.device)) | rounded.isinf()).count_nonzero())
         self.signal += torch.linalg.vector_norm(x, dtype=torch.float64).item() ** 2
         self.noise += torch.linalg.vector_norm(rounded - x, dtype=torch.float64).item() ** 2
 
