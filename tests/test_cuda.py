@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from model_tools import build, error
+from model_tools import Apply, build, error
 
 import bittrue as bt
 from bittrue.formats import elements as el
@@ -194,6 +194,42 @@ def test_a_language_model(recipe, gpu, request):
         found = model(ids.to(DEVICE)).logits
     assert error(found.cpu(), expected) < 0.02
     assert (run.escaped, max(downloads, default=0) <= 96) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["te_nvfp4", "te_fp8_delayed", "te_fp8_block", "w4a16+octav+mad"][: None if ON_GPU else 1]
+)
+def test_training(recipe, request):
+    """Two steps, so that the second has the first's scales, and other random bits."""
+    torch.manual_seed(0)
+    start, x, dy = torch.nn.Linear(16, 16, False), torch.randn(16, 16), torch.randn(16, 16)
+
+    def steps(device):
+        layer, given = copy.deepcopy(start).to(device), x.to(device, copy=True).requires_grad_()
+        with bt.emulate(layer, recipe, gpu="b200", health=2) as run:
+            for _ in range(2):
+                layer(given).backward(dy.to(device))
+        return given.grad, layer.weight.grad, (run.state_dict(), [reading[:-1] for reading in run.health])
+
+    *expected, notes = steps("cpu")
+    request.getfixturevalue("downloads")
+    *found, our_notes = steps(DEVICE)
+    assert our_notes == notes
+    for pair in zip(found, expected, strict=True):
+        check(*pair)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+def test_attention_and_its_gradients():
+    torch.manual_seed(0)
+    module = Apply(lambda *x: torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True))
+    x, found = torch.randn(3, 2, 150, 16), []
+    for name in ("cpu", "cuda"):
+        given = x.to(name, copy=True).requires_grad_()
+        with bt.emulate(module, gpu="b200"):
+            module(*given).square().sum().backward()
+        found.append((given.grad.cpu(), bt.attention(*given, gpu="b200", inputs="fp8").cpu()))
+    assert max(map(error, *found)) < 2e-3
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")

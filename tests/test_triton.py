@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_h100
 import torch
 from test_kernels import built_in_datapaths, random_datapath
 
@@ -156,6 +157,11 @@ def test_captures(shared):
     assert len(cases) >= len(sample)
     for name, call, expected in cases:
         assert (replay.bits(call(backend="triton")) == replay.bits(expected)).all(), name
+
+
+@pytest.mark.parametrize("name", list(test_h100.INSTRUCTIONS)[:: 1 if ON_GPU else 40])
+def test_our_own_captures(name):
+    test_h100.test_instructions(name, "triton")
 
 
 @pytest.mark.parametrize("sm", [90, 80])
