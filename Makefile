@@ -21,6 +21,7 @@ benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[peers]'
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/compare.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

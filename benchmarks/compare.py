@@ -28,6 +28,7 @@ def seconds_of_each() -> Counter[str]:
     names = set(map(str, candidates))
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)  # It is called within a recipe's autocast.
     def progress(what: str, done: int, total: int) -> None:
         nonlocal running
         now = time.perf_counter()

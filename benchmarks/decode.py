@@ -20,6 +20,7 @@ import bittrue as bt
 from bittrue.models.generate import generate
 from bittrue.models.lineup import Lineup, candidates_for
 from bittrue.models.loading import Source, quieten
+from bittrue.models.memory import Placement
 from bittrue.models.text import CALIBRATION
 from bittrue.recipes.files import get_recipe
 
@@ -57,7 +58,7 @@ def tokens_per_second() -> dict[str, float]:
     def progress(what: str, done: int, total: int) -> None:
         stamps.setdefault(what, []).append(time.perf_counter())
 
-    generate(lineup, "The capital of France is", False, TOKENS, CALIBRATION, progress)
+    generate(lineup, "The capital of France is", False, TOKENS, CALIBRATION, progress, Placement.chosen("cpu", False))
     names = "float32", *map(str, lineup.candidates)
     rates = {name: 1 / float(np.median(np.diff(stamps[name]))) for name in names}
     if shutil.which("llama-bench") and shutil.which("llama-quantize"):

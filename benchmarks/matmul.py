@@ -76,10 +76,11 @@ def threads() -> None:
     """The last column is a product straight after one of torch's, over a product on its own."""
     most, small = torch.get_num_threads(), torch.randn(256, 256)
     print(f"\n{f'B200, {most} threads':36}{'speed-up':>8}{'after torch':>13}")
-    for (m, k, n), name in itertools.product(((2048, 2048, 2048), (512, 576, 1536)), ("bf16", "nvfp4")):
-        call = partial(bt.matmul, *stored(torch.randn(m, k), torch.randn(n, k).T, name), gpu="b200")
+    for (m, k, n), name in itertools.product(((2048, 2048, 2048), (512, 576, 1536)), ("torch", "bf16", "nvfp4")):
+        a, b = torch.randn(m, k), torch.randn(n, k).T
+        call = partial(torch.matmul, a, b) if name == "torch" else partial(bt.matmul, *stored(a, b, name), gpu="b200")
         turns = []
-        for _ in range(3 if m > 512 else 15):
+        for _ in range(8 if m > 512 else 60):
             torch.set_num_threads(1)
             one = seconds(call, 1)
             torch.set_num_threads(most)

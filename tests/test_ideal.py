@@ -147,3 +147,13 @@ def test_the_kernel_builds_for_arm():
     scheme, arm = SCHEMES["nvfp4"], Target("aarch64-unknown-linux-gnu", "generic", ("neon",))
     entry = jit.build(streaming._write, (scheme.element, 4, True, scheme.scale, scheme.block), arm)
     assert entry.partition(b"\n")[2][18:20] == (183).to_bytes(2, "little")  # ELF's number for AArch64
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_a_large_product_is_exact_where_nothing_rounds(onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    torch.manual_seed(0)
+    x, w = torch.randint(-999, 999, (300, 400)).float(), torch.randint(-4, 5, (500, 400)).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = bt.matmul(x, bt.quantize(w, "mxfp4").T, gpu="ideal")
+    assert torch.equal(found.double(), x.double() @ w.double().T)

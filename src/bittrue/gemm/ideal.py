@@ -26,6 +26,7 @@ from bittrue.quant.scales import stores_codes
 from bittrue.quant.sparse import Sparse
 
 FEW = 32  # rows
+_LARGE = 1 << 25  # multiply-adds
 Floats = NDArray[np.float32]
 _Input = tuple[Side, Encoding | None]  # and the format that its values are yet to be rounded to
 
@@ -115,7 +116,14 @@ def _matmul(x: Floats, y: Floats, out: Floats) -> Floats:
     if "torch" not in sys.modules or not all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
         return np.matmul(x, y, out=out)
     torch = sys.modules["torch"]
-    torch.matmul(torch.from_numpy(x), torch.from_numpy(y), out=torch.from_numpy(out))  # Autocast ignores this form.
+    left, right, result = map(torch.from_numpy, (x, y, out))
+    onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if onednn and x.ndim == y.ndim == 2 and min(x.shape + y.shape) > FEW and x.size * y.shape[1] >= _LARGE:
+        # On a Zen 5, oneDNN takes half as long as MKL, which torch would choose.
+        with torch.autocast("cpu", enabled=False):
+            result.copy_(torch.nn.functional.linear(left.to_mkldnn(), right.T).to_dense())
+    else:
+        torch.matmul(left, right, out=result)  # Autocast ignores this form.
     return out
 
 
