@@ -4,8 +4,10 @@ Few rows meet narrow weights in a kernel that decodes them in registers. Many ro
 """
 
 import math
+import operator
 import sys
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -70,17 +72,15 @@ def _product(left: _Input, right: _Input, rounding: str | None) -> Floats:
     if 0 < m <= FEW and (weights := _weights(*right)):
         x = a if a_format is None and isinstance(a, np.ndarray) else values(*left)
         return streaming.multiply(x.reshape(m, k), weights).reshape(*a.shape[:-1], n)
-    d = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n), np.float32)
-    for rows, some_a in [(slice(None), a)] if _is_wide(*left) else slabs.slabs(a, 8 * slabs.SIZE):
-        x, part = values(some_a, a_format), d[..., rows, :]
+
+    def band(x: Floats) -> Floats:
         if isinstance(b, Quantized) and b.axis == len(b.shape) - 2:  # Its slabs lie along K.
-            part[:] = 0
-            for ks, some_b in slabs.slabs(b.T):
-                part += _matmul(x[..., ks], values(some_b, b_format), np.empty_like(part))
-        else:
-            for columns, some_b in [(slice(None), b)] if _is_wide(*right) else slabs.slabs(b):
-                _matmul(x, values(some_b, b_format).swapaxes(-1, -2), part[..., columns])
-    return d
+            return reduce(operator.iadd, (_matmul(x[..., ks], values(some, b_format)) for ks, some in slabs.slabs(b.T)))
+        parts = [(slice(None), b)] if _is_wide(*right) else slabs.slabs(b)
+        return slabs.joined(((at, _matmul(x, values(some, b_format).swapaxes(-1, -2))) for at, some in parts), n)
+
+    parts = [(slice(None), a)] if _is_wide(*left) else slabs.slabs(a, 8 * slabs.SIZE)
+    return slabs.joined(((at, band(values(some, a_format))) for at, some in parts), a.shape[-2], axis=-2)
 
 
 def _is_wide(side: Side, encoding: Encoding | None) -> bool:
@@ -111,20 +111,18 @@ def _weights(side: Side, encoding: Encoding | None) -> streaming.Weights | None:
     )
 
 
-def _matmul(x: Floats, y: Floats, out: Floats) -> Floats:
+def _matmul(x: Floats, y: Floats) -> Floats:
     # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
     if "torch" not in sys.modules or not all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
-        return np.matmul(x, y, out=out)
+        return np.asarray(x @ y)
     torch = sys.modules["torch"]
-    left, right, result = map(torch.from_numpy, (x, y, out))
-    onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if onednn and x.ndim == y.ndim == 2 and min(x.shape + y.shape) > FEW and x.size * y.shape[1] >= _LARGE:
+    left, right = torch.from_numpy(x), torch.from_numpy(y)
+    large = x.ndim == y.ndim == 2 and min(x.shape + y.shape) > FEW and x.size * y.shape[1] >= _LARGE
+    with torch.autocast("cpu", enabled=False):
         # On a Zen 5, oneDNN takes half as long as MKL, which torch would choose.
-        with torch.autocast("cpu", enabled=False):
-            result.copy_(torch.nn.functional.linear(left.to_mkldnn(), right.T).to_dense())
-    else:
-        torch.matmul(left, right, out=result)  # Autocast ignores this form.
-    return out
+        if large and torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+            return np.asarray(torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "").numpy())
+        return np.asarray(torch.matmul(left, right).numpy())
 
 
 def _on_gpu(a: Side, b: Side, c: Any, pair: Pair | None, rounding: str | None, device: Any) -> NDArray[Any]:

@@ -37,15 +37,21 @@ def across(
     """product(b, c), a slab at a time if b is quantised and the GPU reads it in a plain format."""
     if isinstance(encoding, Scheme) or not scheme_of(b) or home_of(b):
         return product(b, c)
-    d = None
-    for columns, some in slabs(b):
-        part = product(some, None if c is None else c[..., columns])
-        if some is b:
-            return part
-        d = np.empty((*part.shape[:-1], b.shape[-2]), part.dtype) if d is None else d
-        d[..., columns] = part
-    assert d is not None
-    return d
+    return joined(((at, product(some, None if c is None else c[..., at])) for at, some in slabs(b)), b.shape[-2])
+
+
+def joined(parts: Iterator[tuple[slice, NDArray[Any]]], size: int, axis: int = -1) -> NDArray[Any]:
+    """The slabs' results side by side along `axis`, each dropped once it is in its place."""
+    at, part = next(parts)
+    if at == slice(None):
+        return part
+    shape = list(part.shape)
+    shape[axis] = size
+    whole = np.empty(shape, part.dtype)
+    whole.swapaxes(axis, -1)[..., at] = part.swapaxes(axis, -1)
+    for at, part in parts:
+        whole.swapaxes(axis, -1)[..., at] = part.swapaxes(axis, -1)
+    return whole
 
 
 def _shared_rows(side: Side) -> int:
