@@ -105,6 +105,14 @@ def sparse_against_dense(size: int = 2048) -> None:
         print(f"{gpu + ' ' + name:24}{dense_seconds / sparse_seconds:8.2f}")
 
 
+def quantisers(size: int = 4096) -> None:
+    x = torch.randn(size, size).numpy()
+    copy = seconds(x.copy, 10)
+    print(f"\nQuantising {size} x {size} float32\n{'':24}{'x copy':>8}")
+    for scheme in ("mxfp8", "mxfp4", "nvfp4"):
+        print(f"{scheme:24}{seconds(partial(bt.quantize, x, scheme), 10) / copy:8.2f}")
+
+
 def with_mmasim(a: torch.Tensor, b: torch.Tensor, types: str) -> torch.Tensor:
     k = 32 // a.element_size()
     instruction, bands = WGMMA("Hopper", f"m64n{b.shape[1]}k{k}.f32.{types}"), []
@@ -139,4 +147,5 @@ if __name__ == "__main__":
     model_shapes()
     threads()
     sparse_against_dense()
+    quantisers()
     against_peers()

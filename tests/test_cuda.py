@@ -261,7 +261,7 @@ def test_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "bittrue.kernels.triton.matmul", None)
     x = np.ones((2, 2), np.float16)
     check(bt.matmul(sent(x), sent(x), gpu="h100"), bt.matmul(x, x, gpu="h100"))
-    with pytest.raises(bt.BittrueError, match=r"not installed; pip install 'bittrue\[triton\]'"):
+    with pytest.raises(bt.BittrueError, match=r"not installed; pip install triton"):
         bt.matmul(x, x, gpu="h100", backend="triton")
     with pytest.warns(bt.BittrueWarning, match="computed on the CPU"):
         assert not device.stays(SimpleNamespace(is_cuda=True, device=torch.device("cuda")))

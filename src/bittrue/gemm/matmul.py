@@ -30,7 +30,7 @@ def matmul(
     b: Array,
     c: Array | None = None,
     *,
-    gpu: devices.Device | None = None,
+    gpu: devices.GpuLike | None = None,
     datapath: Datapath | None = None,
     inputs: Inputs | None = None,
     input_rounding: str | None = None,

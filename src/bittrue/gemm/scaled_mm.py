@@ -18,7 +18,7 @@ from bittrue.gemm.matmul import result_shape
 from bittrue.gemm.order import Order, accumulate
 from bittrue.hardware import lookup
 from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
-from bittrue.hardware.devices import Device, get_device
+from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.hardware.gpus import Gpu
 from bittrue.quant import layouts
 from bittrue.quant.arrays import Array, device_of, format_of, restore, to_array, to_numpy
@@ -34,7 +34,7 @@ def scaled_mm(
     scale_a: Array,
     scale_b: Array,
     *,
-    gpu: Device,
+    gpu: GpuLike,
     bias: Array | None = None,
     scale_result: Array | None = None,
     out: Format | str = "bf16",

@@ -15,12 +15,12 @@ from bittrue.hardware.instructions import Instruction
 from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
-Device = Gpu | Datapath | Path | str
+GpuLike = Gpu | Datapath | Path | str
 _BASE = "h100"  # multiplies whatever a user's datapaths do not
 
 
 def datapath(
-    gpu: Device, inputs: lookup.Inputs, accumulate: Format | str | None = None, instruction: str | None = None
+    gpu: GpuLike, inputs: lookup.Inputs, accumulate: Format | str | None = None, instruction: str | None = None
 ) -> Datapath:
     """How `gpu` multiplies `inputs` (a format or scheme, or a pair): by default, with its fastest instruction."""
     chip = real_gpu(gpu)
@@ -29,12 +29,12 @@ def datapath(
     return found
 
 
-def get_device(gpu: Device) -> Gpu | None:
+def get_device(gpu: GpuLike) -> Gpu | None:
     """None stands for "ideal"."""
     return None if is_ideal(gpu) else real_gpu(gpu)
 
 
-def real_gpu(gpu: Device) -> Gpu:
+def real_gpu(gpu: GpuLike) -> Gpu:
     if isinstance(gpu, Datapath):
         base = get_gpu(_BASE)
         return _extended(base, "your datapath", [_instruction(gpu, gpu.inputs)], None)

@@ -14,7 +14,7 @@ from bittrue.hardware.product import Product
 from bittrue.kernels.resident import Resident, tensor_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_INSTALL = "pip install 'bittrue[triton]'"
+_INSTALL = "pip install triton"
 
 
 @cache

@@ -11,7 +11,7 @@ from bittrue.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import Encoding, get_encoding
 from bittrue.hardware import lookup
-from bittrue.hardware.devices import Device, get_device
+from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.nn import flash
 from bittrue.nn.routes import route
 from bittrue.quant.arrays import Array, device_of, format_of, is_tensor, restore, to_numpy
@@ -25,7 +25,7 @@ def attention(
     k: Array,
     v: Array,
     *,
-    gpu: Device,
+    gpu: GpuLike,
     inputs: Encoding | str | None = None,
     causal: bool = False,
     mask: Array | None = None,

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.formats.elements import Format
-from bittrue.hardware.devices import Device, get_device
+from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration.calibrate import calibrate as calibrate
@@ -35,7 +35,7 @@ class Emulation:
         self,
         model: torch.nn.Module,
         recipe: Recipe,
-        gpu: Device,
+        gpu: GpuLike,
         dtype: Format | None,
         fallback: bool = False,
         fixed: Fixed | None = None,
@@ -98,7 +98,7 @@ def emulate(
     model: torch.nn.Module,
     recipe: str | Path | None = None,
     *,
-    gpu: Device,
+    gpu: GpuLike,
     dtype: Format | str | None = None,
     calibration: Iterable[Any] | None = None,
     fallback: bool = False,
