@@ -133,3 +133,12 @@ def test_no_product_is_larger_than_a_tile(monkeypatch):
 def test_refusals(change, message):
     with pytest.raises(bt.BittrueError, match=message):
         bt.attention(**dict(zip("qkv", qkv(), strict=True)) | {"gpu": "h100"} | change)
+
+
+@pytest.mark.parametrize("heads", [(6, 6), (6, 2), (2, 3)])
+def test_keys_and_values_may_have_different_numbers_of_heads(heads):
+    module, q = Apply(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True)), qkv(heads=6)[0]
+    k, v = (torch.randn(2, count, 9, 16) for count in heads)
+    with bt.emulate(module, "fp16", gpu="h100"):
+        found = module(q, k, v)
+    assert 0 < error(found, module(q, k, v)) < 1e-3

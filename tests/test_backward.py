@@ -269,6 +269,12 @@ def test_accelerate_may_wrap_the_model_inside_the_block():
     assert torch.equal(after, (x[0].bfloat16() @ x[1].bfloat16()).float())
 
 
+def test_gradients_of_gradients_are_refused_and_not_dropped():
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8, requires_grad=True)
+    with bt.emulate(layer, gpu="h100"), pytest.raises(bt.BittrueError, match="create_graph"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+
+
 def test_calibrated_weights_refuse_to_learn_but_pass_gradients_on():
     model, x = nn.Sequential(nn.Linear(32, 8, bias=False)), torch.randn(64, 32, requires_grad=True)
     with bt.emulate(model, "nvfp4a16+gptq", gpu="ideal", dtype="fp32", calibration=[x.detach()]):

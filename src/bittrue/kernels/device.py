@@ -14,7 +14,6 @@ from bittrue.hardware.product import Product
 from bittrue.kernels.resident import Resident, tensor_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_INSTALL = "pip install triton"
 
 
 @cache
@@ -25,10 +24,10 @@ def obstacle(device: Any) -> str | None:
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
-        return f"Triton is not installed; {_INSTALL}"
+        return "Triton is not installed; pip install triton"
     release = tuple(map(int, version.split(".")[:2]))
     if release < (3, 6):
-        return f"Triton {version} is too old; {_INSTALL}"
+        return f"Triton {version} is too old; install 3.6 or later"
     launch = import_module("bittrue.kernels.triton.launch")
     if launch.INTERPRETED:  # An older one may round an fma twice.
         return None if release >= (3, 9) else f"the interpreter of Triton {version} is too old; install 3.9 or later"

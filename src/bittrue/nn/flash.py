@@ -78,7 +78,8 @@ def _part(mask: Tensor, rows: slice, keys: slice) -> Tensor:
 
 def grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """With an axis for the query heads that share a key head, so that keys and values broadcast and are not copied."""
-    heads = k.shape[-3]
+    heads = math.lcm(k.shape[-3], v.shape[-3])  # torch lets them differ
+    k, v = (x if x.shape[-3] == heads else x.repeat_interleave(heads // x.shape[-3], -3) for x in (k, v))
     if mask is not None and mask.ndim > 2:
         mask = mask.unflatten(-3, (heads if mask.shape[-3] > 1 else 1, -1))
     return q.unflatten(-3, (heads, -1)), k.unsqueeze(-3), v.unsqueeze(-3), mask
@@ -149,7 +150,6 @@ class Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         ctx.settings[0].begin_backward()
         for setting in ctx.settings:

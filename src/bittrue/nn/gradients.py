@@ -42,6 +42,8 @@ class Setting:
     def begin_backward(self) -> None:
         if not self.run.open:
             raise BittrueError("The emulate block has ended; call backward() inside it, as the forward pass was.")
+        if torch.is_grad_enabled():
+            raise BittrueError("Emulated gradients cannot be differentiated again; leave create_graph out.")
         self.run.training.backward_runs()
 
     def count_backward(self, needed: tuple[bool, ...]) -> None:
@@ -58,7 +60,6 @@ class Product(torch.autograd.Function):
         return compute()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         setting, needed = ctx.setting, ctx.needs_input_grad[:2]
         setting.begin_backward()

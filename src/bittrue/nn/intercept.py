@@ -176,10 +176,6 @@ class _Audit(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's guard against its compiler would cost more than the audit
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_product(func):
             self.escaped[f"{self.thread.modules[-1] or 'model'}: {func.overloadpacket.__name__}"] += 1

@@ -158,10 +158,8 @@ class Products:
         for layer in (f"{call.module}:scores", f"{call.module}:values"):
             ways = self._counted(layer, rule, wide, fused=True)
             settings.append(Setting(layer, ways, self.run, call.dtype, narrow=rule is not None))
-        shared = shared and q.shape[-3] != k.shape[-3]
-        out: Tensor = flash.Attention.apply(
-            *flash.grouped(q, k, v, mask) if shared else (q, k, v, mask), pattern, settings
-        )  # type: ignore[no-untyped-call]
+        tensors = flash.grouped(q, k, v, mask) if shared else (q, k, v, mask)
+        out: Tensor = flash.Attention.apply(*tensors, pattern, settings)  # type: ignore[no-untyped-call]
         return out.flatten(-4, -3) if shared else out
 
     def _layer(self, module: str, op: str, weight: Weight | None, source: Tensor) -> str:
