@@ -104,6 +104,30 @@ def test_another_workers_refusal_reaches_the_first(folder):
     assert "Worker 1: Unknown GPU 'b2000'" in error
 
 
+LINGERING = """
+import os, pathlib, sys
+from bittrue import BittrueError
+from bittrue.models.team import together
+
+try:
+    with together() as team:
+        team.gather(None)
+        if team.rank:
+            raise KeyboardInterrupt if "interrupted" in sys.argv else BittrueError("No.")
+        team.gather(None)
+except (BittrueError, KeyboardInterrupt):
+    print([name for path in pathlib.Path("/proc/self/task").glob("*/comm") if "gloo" in (name := path.read_text())])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+@pytest.mark.parametrize("ending", ["refused", "interrupted"])
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(ending):
+    with machines(*[("-c", LINGERING, ending)] * 2) as processes:
+        ends = [(*each.communicate(timeout=PATIENCE), each.returncode) for each in processes]
+    assert ends == [("[]\n", "", 0)] * 2
+
+
 def test_workers_must_have_the_same_work_and_should_have_the_same_processor():
     def beside(changed):
         """A second worker that says what the first does, but for one field of one message."""

@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -80,7 +80,7 @@ class _Workers(Team):
         self._gathered: list[deque[Any]] = [deque() for _ in range(size)]
         self._left: dict[int, str | None] = {}  # with each one's refusal
         self._failure: BaseException | None = None
-        self._news = threading.Condition()
+        self._news, self._closing = threading.Condition(), threading.Event()
         self._thread = threading.Thread(target=self._exchange, name="bittrue-team", daemon=True)
         self._thread.start()
 
@@ -106,22 +106,25 @@ class _Workers(Team):
 
     def leave(self, refusal: str | None) -> str | None:
         """Wait for the others, so that torchrun ends none too soon. Gives the refusal of the lowest rank, if any."""
-        import torch.distributed as dist
-
         self._outbox.append(("leave", refusal))
         self._thread.join()
         if self._failure and not refusal:
             raise self._failure
-        if not self._failure:
-            dist.destroy_process_group()
         given = sorted((self._left | {self.rank: refusal}).items())
         return next((f"Worker {rank}: {said}" if rank else said for rank, said in given if said), None)
 
+    def close(self) -> None:
+        """End our thread and gloo's, which last while a group is held. One still at work as Python exits aborts it."""
+        import torch.distributed as dist
+
+        self._closing.set()
+        self._thread.join()
+        dist.destroy_process_group()
+        del self._group
+
     def _exchange(self) -> None:
-        pause = threading.Event()
         try:
-            while len(self._left) < self.size:
-                pause.wait(_PAUSE)
+            while len(self._left) < self.size and not self._closing.wait(_PAUSE):
                 received = self._swapped([self._outbox.popleft() for _ in range(len(self._outbox))])
                 with self._news:
                     for rank, messages in enumerate(received):
@@ -137,13 +140,12 @@ class _Workers(Team):
         import torch.distributed as dist
 
         received: list[Any] = [None] * self.size
-        try:
+        with suppress(RuntimeError):  # and not chained, since its traceback holds the group
             dist.all_gather_object(received, messages, self._group)
-        except RuntimeError:
-            raise LostError(
-                "A worker was lost. Run the command again, with any number of workers, and it resumes from the store."
-            ) from None
-        return received
+            return received
+        raise LostError(
+            "A worker was lost. Run the command again, with any number of workers, and it resumes from the store."
+        )
 
     def _take(self, rank: int, kind: str, value: Any) -> None:
         if kind == "post":
@@ -162,20 +164,21 @@ def together() -> Iterator[Team]:
         yield Team()
         return
     _restore_threads()
-    team, refusal = _Workers(rank, size), None
-    try:
-        yield team
-    except _StoppedError:
-        pass
-    except LostError:
-        raise
-    except BittrueError as error:
-        refusal = str(error)
-    except Exception as error:
-        team.leave(f"It failed with {error!r}.")
-        raise
-    if agreed := team.leave(refusal):
-        raise BittrueError(agreed)
+    refusal = None
+    with closing(_Workers(rank, size)) as team:
+        try:
+            yield team
+        except _StoppedError:
+            pass
+        except LostError:
+            raise
+        except BittrueError as error:
+            refusal = str(error)
+        except Exception as error:
+            team.leave(f"It failed with {error!r}.")
+            raise
+        if agreed := team.leave(refusal):
+            raise BittrueError(agreed)
 
 
 def _restore_threads() -> None:
