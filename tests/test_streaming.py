@@ -114,11 +114,11 @@ def test_no_room_for_the_codes(run, folder, monkeypatch):
 def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypatch):
     seen, codes, real = [], [], products.Products.gemm
 
-    def gemm(self, call, *arguments):
+    def gemm(self, call, *arguments, **options):
         model = self.anatomy.model
         here = {".".join(n.split(".")[:3]) for n, p in model.named_parameters() if p.ndim > 1 and not is_hollow(p)}
         seen.append((len(here), sum(held() is not None for held in codes)))
-        return real(self, call, *arguments)
+        return real(self, call, *arguments, **options)
 
     def noted(read):
         def call(*arguments):

@@ -17,7 +17,7 @@ from bittrue.kernels.device import with_twin
 from bittrue.kernels.jit import Argument, kernel
 from bittrue.kernels.storage import RUN, load_codes, store_codes
 from bittrue.kernels.tables import Table
-from bittrue.kernels.values import F32, F64, I64, Value, integer
+from bittrue.kernels.values import F32, F64, I16, I32, I64, Value, integer
 
 _TASK = 1 << 15  # elements
 
@@ -62,7 +62,14 @@ def decode(
 ) -> NDArray[Any]:
     out = np.empty((len(codes), k), np.float32 if fmt.fits_float32 else np.float64)
     record, more = record_of(fmt)
-    _run(_decode, (record, storage_bits(fmt, packed)), codes, out, k, factors, **more)
+    _run(_decode, (record, storage_bits(fmt, packed), False), codes, out, k, factors, **more)
+    return out
+
+
+def decode_to_bf16(packed: NDArray[Any], fmt: Format, k: int, factors: Factors | None) -> NDArray[Any]:
+    """BF16 codes, for values that need no rounding."""
+    out, (record, more) = _codes(len(packed), k, 16), record_of(fmt)
+    _run(_decode, (record, storage_bits(fmt, True), True), packed, out, k, factors, **more)
     return out
 
 
@@ -175,12 +182,14 @@ def _encode(code: Code, itemsize: int, fmt: Record, bits: int, rounding: str, ov
         store_codes(code, _row(code, "out", run), run.start, run.count, bits, codes)
 
 
-def _decode(code: Code, fmt: Record, bits: int, scaling: _Scaling) -> None:
+def _decode(code: Code, fmt: Record, bits: int, halved: bool, scaling: _Scaling) -> None:
     decoder = Decoder(code, fmt)
     with _runs(code) as run:
         x = decoder.values(load_codes(code, _row(code, "source", run), run.start, run.count, bits))
         if scaling:
             x *= _factor(code, run, scaling[0])
+        if halved:
+            x = x.view(I32).lshr(16).to(I16)
         code.store_some(_row(code, "out", run).view(x.element) + run.start, run.count, x)
 
 

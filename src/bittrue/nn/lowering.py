@@ -1,6 +1,6 @@
 """Each torch operation that holds a matrix product, rewritten as calls of one GEMM.
 
-Every function takes that GEMM first, then torch's own arguments, and returns float32 or wider.
+Every function takes that GEMM first, then torch's own arguments, and returns float32 or wider, or the final dtype.
 """
 
 import math
@@ -16,11 +16,14 @@ from bittrue.nn.flash import Pattern
 
 
 class Gemm(Protocol):
-    def __call__(self, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = ()) -> Tensor:
+    def __call__(
+        self, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = (), last: bool = False
+    ) -> Tensor:
         """x [..., M, K] times w [..., N, K] transposed.
 
         `op` says that w is the weight of a "linear" or "conv" layer. `sources` are the tensors that x and w were
-        rearranged from, by which a weight is recognised.
+        rearranged from, by which a weight is recognised. `last` says that nothing will be added to the result, so it
+        may come already rounded to the operation's dtype.
         """
 
 
@@ -31,7 +34,8 @@ def _plus(y: Tensor, addend: Tensor | None) -> Tensor:
 
 
 def linear(gemm: Gemm, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = gemm(input.reshape(math.prod(input.shape[:-1]), input.shape[-1]), torch.atleast_2d(weight), "linear")
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    y = gemm(rows, torch.atleast_2d(weight), "linear", last=bias is None)
     return _plus(y.reshape((*input.shape[:-1], *weight.shape[:-1])), bias)
 
 

@@ -15,7 +15,7 @@ from bittrue.formats.schemes import element_of
 from bittrue.gemm.matmul import result_shape
 from bittrue.hardware import lookup
 from bittrue.hardware.gpus import Gpu
-from bittrue.nn import flash
+from bittrue.nn import bfloat, flash
 from bittrue.nn.anatomy import Anatomy, Weight
 from bittrue.nn.cache import Cache
 from bittrue.nn.executing import Amaxes, execute
@@ -91,7 +91,15 @@ class Products:
         self._masks.apply(optimizer)
         self.forget_weights()
 
-    def gemm(self, call: Call, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = ()) -> Tensor:
+    def gemm(
+        self,
+        call: Call,
+        x: Tensor,
+        w: Tensor,
+        op: str | None = None,
+        sources: Sequence[Tensor] = (),
+        last: bool = False,
+    ) -> Tensor:
         sources = sources or (x, w)
         weight = self.anatomy.weight_in(sources[1])
         if not (op or weight) and self.anatomy.weight_in(sources[0]):
@@ -129,7 +137,8 @@ class Products:
             way = ways.forward
             a = store(to_array(x.to(call.dtype) if call.dtype in _OWN else x), way, 0, amax[0])
             b = self._weights.get(matrix, way, given, amax[1]) if matrix else store(to_array(w), way, 1, amax[1])
-            return execute(a, b, way, x.device)
+            y = bfloat.linear(a, b, way) if last and call.dtype == torch.bfloat16 else None
+            return execute(a, b, way, x.device) if y is None else y
 
         if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)):
             return compute()
@@ -137,7 +146,7 @@ class Products:
             self._masks.note(matrix, ways.forward.sparsity)
         used = amax[0], shared_amax(fused) if amax[1] is None else amax[1]
         setting = Setting(layer, ways, self.run, call.dtype, used, rule is not None, tuple(fused), given)
-        y: Tensor = Product.apply(x, w, setting, compute)  # type: ignore[no-untyped-call]
+        y: Tensor = Product.apply(x, w, setting, lambda: compute().float())  # type: ignore[no-untyped-call]
         return y
 
     def attention(

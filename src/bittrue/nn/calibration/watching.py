@@ -89,7 +89,15 @@ class _Tracer(Interceptor):
         options = {key: value for key, value in kwargs.items() if key != "out_dtype"}
         return LOWERINGS[func](partial(self._gemm, self.thread.modules[-1]), *args, **options)
 
-    def _gemm(self, module: str, x: Tensor, w: Tensor, op: str | None = None, sources: Sequence[Tensor] = ()) -> Tensor:
+    def _gemm(
+        self,
+        module: str,
+        x: Tensor,
+        w: Tensor,
+        op: str | None = None,
+        sources: Sequence[Tensor] = (),
+        last: bool = False,
+    ) -> Tensor:
         y = x @ w.mT
         if op != "conv" and (weight := self.anatomy.weight_in(sources[1] if sources else w)):
             self.watch(Use((module, weight.name), self.anatomy.role(module), x, w, weight), y)
