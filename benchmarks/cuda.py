@@ -1,24 +1,18 @@
 """Time the Triton kernels on a CUDA GPU. A sample of each result must equal the CPU kernels' bit for bit."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
+import timing
 import torch
 import triton
 
 import bittrue as bt
 
 
-def seconds(call: Callable[[], object], runs: int = 5) -> float:
-    """The best of some runs, after one that builds the kernels."""
-    times = []
-    for _ in range(runs + 1):
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
+def seconds(call: Callable[[], object]) -> float:
+    """Until the GPU has finished."""
+    return timing.seconds(lambda: (call(), torch.cuda.synchronize()), 5)
 
 
 def stored(x: torch.Tensor, inputs: torch.dtype | str, axis: int) -> object:

@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,17 @@ _Input = tuple[Side, Encoding | None]  # and the format that its values are yet 
 
 
 def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding: str | None) -> NDArray[Any]:
-    if home := operands.home_of(a, b):
-        return _on_gpu(a, b, c, pair, rounding, home)
+    inputs = zip((a, b), pair or (None, None), strict=True)
     with np.errstate(all="ignore"):
-        left, right = (_input(side, own, rounding) for side, own in zip((a, b), pair or (None, None), strict=True))
-        if b.shape[-2] <= FEW < a.shape[-2] and _weights(*left):
-            d = np.ascontiguousarray(_product(right, left, rounding).swapaxes(-1, -2))
+        if home := operands.home_of(a, b):
+            x, y = (_values(side, own, rounding) for side, own in inputs)
+            d: NDArray[Any] = plain_product(x, y, home)
         else:
-            d = _product(left, right, rounding)
+            left, right = (_input(side, own, rounding) for side, own in inputs)
+            if b.shape[-2] <= FEW < a.shape[-2] and _weights(*left):
+                d = np.ascontiguousarray(_product(right, left, rounding).swapaxes(-1, -2))
+            else:
+                d = _product(left, right, rounding)
         return d if c is None else d + floats(c).astype(np.float32)
 
 
@@ -62,12 +65,13 @@ def _input(side: Side, encoding: Encoding | None, rounding: str | None) -> _Inpu
     return side, None if encoding == (el.FP32 if isinstance(side, Quantized) else format_of(side)) else encoding
 
 
+def _values(side: Side, encoding: Encoding | None, rounding: str | None) -> Floats:
+    return operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
+
+
 def _product(left: _Input, right: _Input, rounding: str | None) -> Floats:
     (a, a_format), (b, b_format) = left, right
-
-    def values(side: Side, encoding: Encoding | None) -> Floats:
-        return operands.ideal_values(side, encoding, rounding).astype(np.float32, copy=False)
-
+    values = partial(_values, rounding=rounding)
     m, (n, k) = math.prod(a.shape[:-1]), b.shape[-2:]
     if 0 < m <= FEW and (weights := _weights(*right)):
         x = a if a_format is None and isinstance(a, np.ndarray) else values(*left)
@@ -123,9 +127,3 @@ def _matmul(x: Floats, y: Floats) -> Floats:
         if large and torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
             return np.asarray(torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "").numpy())
         return np.asarray(torch.matmul(left, right).numpy())
-
-
-def _on_gpu(a: Side, b: Side, c: Any, pair: Pair | None, rounding: str | None, device: Any) -> NDArray[Any]:
-    x, y = map(operands.ideal_values, (a, b), pair or (None, None), (rounding, rounding))
-    d: NDArray[Any] = plain_product(x.astype(np.float32, copy=False), y.astype(np.float32, copy=False), device)
-    return d if c is None else d + floats(c).astype(np.float32)

@@ -15,6 +15,7 @@ ALIGNED = ("fused", "grouped")
 AMD = ("exact", "pairwise", "staged", "staged_split")
 KINDS = (*ALIGNED, "fma", "integer", "log", *AMD)
 GROUP = 16  # products that a "grouped" datapath adds exactly before it aligns
+LEAST_FLOOR = -600  # below the exponent of every product, and far inside float64's range
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Datapath:
         headroom = (self.terms * (144 if self.kind == "grouped" else 4) + 2).bit_length()
         check_count("align_bits", self.align_bits, 1, 53 - headroom)
         if self.floor is not None:
-            check_count("floor", self.floor, -600, 64)
+            check_count("floor", self.floor, LEAST_FLOOR, 64)
         if self.result_bits is not None:
             check_count("result_bits", self.result_bits, 1, self.sum_format.mantissa_bits)
         if self.interleave > 1 and self.terms % 2:

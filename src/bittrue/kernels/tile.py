@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.datapath import LEAST_FLOOR, Datapath
 from bittrue.kernels import numbers
 from bittrue.kernels.code import Code, Memory
 from bittrue.kernels.panels import WIDTH, Panel, Patch
@@ -14,7 +14,6 @@ from bittrue.kernels.values import F32, F64, I8, I32, I64, Value
 DEAD = -8192  # the exponent of a zero: no sum with it can set the alignment, and two of them fit 16 bits
 WILD = 1 << 14  # a greatest exponent that marks a patch which only a general path can read
 RANGES = I32, 4  # the plane that holds each patch's least and greatest exponent
-_LEAST = -600  # below the exponent of every product, and far inside float64's range
 _STEPS_AHEAD = 2
 _LINE = 64  # bytes of a cache line
 
@@ -77,7 +76,7 @@ def note_range(panel: Panel, patch: Patch, least: Value, greatest: Value) -> Non
 def top_exponent(products: Value, c: Value, c_emin: Value | int, dp: Datapath) -> Value:
     """E, from the largest exponent of a live product and a float32 c."""
     of_c = numbers.exponent(c).max(c_emin).where(c.eq(0), DEAD)
-    return products.max(of_c).max(_LEAST if dp.floor is None else dp.floor)
+    return products.max(of_c).max(LEAST_FLOOR if dp.floor is None else dp.floor)
 
 
 def convert(total: Value, dp: Datapath) -> Value:

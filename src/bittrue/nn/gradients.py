@@ -12,14 +12,14 @@ from torch import Tensor
 
 from bittrue.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme
-from bittrue.gemm.operands import Side, ideal_values
+from bittrue.gemm.operands import Side
 from bittrue.nn.clipped import clip_levels, estimated
 from bittrue.nn.executing import Amaxes, execute
 from bittrue.nn.health import amax_of
 from bittrue.nn.routes import Route, Routes
 from bittrue.nn.run import Run
-from bittrue.nn.storing import dithered, kept_mask, store
-from bittrue.quant.arrays import restore, to_array
+from bittrue.nn.storing import dithered, kept_mask, store, stored_values
+from bittrue.quant.arrays import to_array
 from bittrue.recipes.training import ESTIMATORS, Backward
 
 _OPERANDS = ("activations", "weights")
@@ -135,7 +135,7 @@ class _Layer:
     def _operand(self, side: int, plan: Backward | None, way: Route) -> Tensor:
         fixed = side and self.setting.given is not None
         if fixed or not (plan or self.way.stored[side] == way.stored[1]):
-            return _values(self.stored(side), self.way, side, self.dy.device)
+            return stored_values(self.stored(side), self.way, side, self.dy.device)
         return self.originals[side] * self.kept if side and self.kept is not None else self.originals[side]
 
     def _amax_of_gradients(self, encoding: Encoding) -> float | None:
@@ -149,12 +149,7 @@ class _Layer:
 
     def _measure(self, product: str, operand: str, x: Tensor, stored: Side, way: Route, side: int) -> None:
         gauge = self.training.gauge(self.setting.layer, product, operand, str(way.stored[side]), self.setting.narrow)
-        gauge.add(x, _values(stored, way, side, x.device), clip_levels(stored, way.stored[side]))
-
-
-def _values(stored: Side, way: Route, side: int, device: torch.device) -> Tensor:
-    values: Tensor = restore(ideal_values(stored, way.stored[side], way.rounding), device)
-    return values.float()
+        gauge.add(x, stored_values(stored, way, side, x.device), clip_levels(stored, way.stored[side]))
 
 
 def _hadamard(x: Tensor) -> Tensor:

@@ -41,9 +41,12 @@ def dithered(x: Any, way: Route, amax: float | None, seed: int) -> Side:
 
 def rounded(x: Tensor, way: Route, side: int, amax: float | None = None) -> Tensor:
     """The float32 values of a tensor once it is stored."""
-    values = operands.ideal_values(store(to_array(x), way, side, amax), way.stored[side], way.rounding)
-    found: Tensor = restore(values, x.device)
-    return found.float()
+    return stored_values(store(to_array(x), way, side, amax), way, side, x.device)
+
+
+def stored_values(stored: Side, way: Route, side: int, device: torch.device) -> Tensor:
+    values: Tensor = restore(operands.ideal_values(stored, way.stored[side], way.rounding), device)
+    return values.float()
 
 
 def _narrowed(x: Any, way: Route, side: int, amax: float | None, seed: int | None = None) -> NDArray[Any] | Quantized:

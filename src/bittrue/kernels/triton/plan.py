@@ -8,11 +8,10 @@ import triton
 
 from bittrue.formats.elements import FP32, FloatFormat, Format, IntFormat
 from bittrue.formats.sparsity import GROUPS
-from bittrue.hardware.datapath import ALIGNED, GROUP, Datapath
+from bittrue.hardware.datapath import ALIGNED, GROUP, LEAST_FLOOR, Datapath
 from bittrue.hardware.product import Product
 from bittrue.kernels.triton.numbers import Element, element
 
-_LEAST = -600  # below the exponent of every product, and far inside float64's range
 _UNROLL = 32
 
 
@@ -81,7 +80,7 @@ def steps_of(dp: Datapath) -> Steps:
         words={"fused": slots, "grouped": slots // run}.get(dp.kind, 1),
         interleave=dp.interleave,
         align_bits=dp.align_bits,
-        floor=_LEAST if dp.floor is None else dp.floor,
+        floor=LEAST_FLOOR if dp.floor is None else dp.floor,
         result=result,
         result_bits=dp.result_bits or result.mantissa_bits,
         rounding=dp.rounding,
