@@ -1,12 +1,14 @@
 """The reference checks every fast path."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -283,3 +285,19 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
         [sys.executable, "-u", "-c", program], capture_output=True, text=True, timeout=120, check=True
     )
     assert done.stdout.count(str(99.0**3)) == 2
+
+
+def test_an_edit_in_a_sub_folder_changes_the_key_of_the_cache(tmp_path):
+    package = shutil.copytree(Path(bt.__file__).parent, tmp_path / "bittrue")
+
+    def entries():
+        settings = {"PYTHONPATH": str(tmp_path), "BITTRUE_CACHE_DIR": str(tmp_path / "cache")}
+        program = "import bittrue as bt; bt.cast([1.0], 'e4m3')"
+        subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
+        return len(list((tmp_path / "cache").iterdir()))
+
+    first = entries()
+    assert entries() == first > 0
+    with (package / "kernels/triton/steps.py").open("a") as file:
+        file.write("# an edit\n")
+    assert entries() == 2 * first

@@ -29,7 +29,7 @@ def folder() -> Path:
 def _sources() -> bytes:
     """A digest of the kernels, and of the records whose properties they read."""
     package = Path(__file__).parents[1]
-    paths = sorted(path for part in ("kernels", "formats", "hardware") for path in (package / part).glob("*.py"))
+    paths = sorted(path for part in ("kernels", "formats", "hardware") for path in (package / part).rglob("*.py"))
     return hashlib.sha256(llvmlite.__version__.encode() + b"".join(path.read_bytes() for path in paths)).digest()
 
 
