@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from bittrue.cost import network
-from bittrue.cost.attending import AttentionKernel, Heads, attention_kernel, attention_times
-from bittrue.cost.board import power_share
 from bittrue.cost.estimate import Constants, Number
-from bittrue.cost.experts import Experts, expert_times
-from bittrue.cost.linear import gemm_bytes, gemm_times
-from bittrue.cost.operands import Operands, operands_for, operands_of_layer
+from bittrue.cost.operators import collectives
+from bittrue.cost.operators.attention import AttentionKernel, Heads, attention_kernel, attention_times
+from bittrue.cost.operators.experts import Experts, expert_times
+from bittrue.cost.operators.gemm import gemm_bytes, gemm_times
+from bittrue.cost.operators.operands import Operands, operands_for, operands_of_layer
+from bittrue.cost.operators.power import power_share
 from bittrue.formats.schemes import SCHEMES
-from bittrue.hardware.chip_lookup import get_chip
-from bittrue.hardware.chips import Chip
+from bittrue.hardware.chips.lookup import get_chip
+from bittrue.hardware.chips.rates import Chip
 from bittrue.recipes.files import get_recipe
 from bittrue.recipes.recipe import Rule
 
@@ -118,16 +118,16 @@ def attention_groups(folder: Path) -> Iterator[Group]:
 
 def collective_groups(folder: Path) -> Iterator[Group]:
     def key(row: Row) -> tuple[Chip, str]:
-        return get_chip(row["gpu"]), row["op"] if row["library"] == "nccl" else network.SERVER_ALL_REDUCE
+        return get_chip(row["gpu"]), row["op"] if row["library"] == "nccl" else collectives.SERVER_ALL_REDUCE
 
     for (chip, op), columns, split in grouped(read(folder / "collectives.csv"), key, "gpus bytes"):
 
         def predict(c, x, chip=chip, op=op):
-            return network.fastest(network.protocols(chip, op, c, x["bytes"], x["gpus"]))
+            return collectives.fastest(collectives.protocols(chip, op, c, x["bytes"], x["gpus"]))
 
         # With four GPUs or fewer, the switch saves too little traffic for its efficiency to show.
         switch = chip.switch_reduces and op.endswith("all_reduce") and columns["gpus"].max() > 4
-        label = "collective, server's all-reduce" if op == network.SERVER_ALL_REDUCE else "collective"
+        label = "collective, server's all-reduce" if op == collectives.SERVER_ALL_REDUCE else "collective"
         unused = () if switch else ("switch_efficiency",)
         yield Group("collective", chip, (op,), columns, split, predict, label=label, unused=unused)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from cost_kernels import Group, Row, grouped, read
 
-from bittrue.cost.layout import Layout, encode
-from bittrue.cost.schedule import Server, cache_dtype
+from bittrue.cost.serving.layout import Layout, encode
+from bittrue.cost.serving.schedule import Server, cache_dtype
 
 _FULL_LOAD = 2048  # requests on a rank, where the cache has room for them
 

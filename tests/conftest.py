@@ -8,7 +8,7 @@ import torch
 
 from bittrue import cli
 from bittrue.kernels import device
-from bittrue.kernels.target import targets
+from bittrue.kernels.llvm.target import targets
 from bittrue.models.store import Store
 from bittrue.models.text import EVALUATION
 

@@ -6,7 +6,7 @@ import torch
 
 import bittrue as bt
 from bittrue.gemm import slabs
-from bittrue.kernels.target import targets
+from bittrue.kernels.llvm.target import targets
 from bittrue.nn import bfloat
 from bittrue.testing import assert_same_bits
 

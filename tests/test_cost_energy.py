@@ -6,8 +6,8 @@ import pytest
 
 import bittrue as bt
 from bittrue import cost
-from bittrue.cost.circuits import instructions
-from bittrue.cost.movement import sram_pj
+from bittrue.cost.silicon.mac import instructions
+from bittrue.cost.silicon.movement import sram_pj
 
 
 @pytest.mark.parametrize(

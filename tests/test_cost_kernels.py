@@ -8,8 +8,8 @@ import pytest
 from bittrue import BittrueError, cost
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
-from bittrue.hardware.chip_lookup import get_chip
-from bittrue.hardware.chips import CHIPS
+from bittrue.hardware.chips.lookup import get_chip
+from bittrue.hardware.chips.rates import CHIPS
 from bittrue.hardware.gpus import GPUS, get_gpu
 from bittrue.recipes.recipe import RECIPES, Recipe, Rule
 

@@ -8,7 +8,7 @@ import pytest
 
 from bittrue import BittrueError, cost
 from bittrue.cost.architecture import read_model
-from bittrue.cost.summary import speed_on_one_gpu
+from bittrue.cost.serving.summary import speed_on_one_gpu
 from bittrue.recipes.recipe import RECIPES
 
 DENSE = {

@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 
 import bittrue as bt
-from bittrue.kernels import streaming
+from bittrue.kernels.cpu import decode
 from bittrue.models import calibrating
 from bittrue.models.loading import load
 
@@ -55,8 +55,8 @@ def test_an_export_says_what_its_recipe_says(recipe, generate, run, folder, tmp_
 
 
 def test_ideal_decodes_weights_in_registers(generate, monkeypatch):
-    rows, multiply = [], streaming.multiply
-    monkeypatch.setattr(streaming, "multiply", lambda x, w: rows.append((len(x), w.fmt.name)) or multiply(x, w))
+    rows, multiply = [], decode.multiply
+    monkeypatch.setattr(decode, "multiply", lambda x, w: rows.append((len(x), w.fmt.name)) or multiply(x, w))
     generate("--recipe", "nvfp4", "--gpu", "ideal")
     assert (rows.count((1, "e2m1")), rows.count((1, "bf16"))) == (11 * 2 * 7, 12)  # two blocks of 7 layers, and a head
 

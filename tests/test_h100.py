@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bittrue as bt
-from bittrue.hardware.instructions import HOPPER, sparse_evidence
+from bittrue.hardware.arithmetic.instructions import HOPPER, sparse_evidence
 from bittrue.testing import assert_same_bits
 
 BACKENDS = ["reference", "cpu"]

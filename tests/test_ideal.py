@@ -11,8 +11,9 @@ import torch
 import bittrue as bt
 from bittrue.formats.schemes import SCHEMES
 from bittrue.gemm import ideal, slabs
-from bittrue.kernels import jit, streaming
-from bittrue.kernels.target import Target
+from bittrue.kernels.cpu import decode
+from bittrue.kernels.llvm import jit
+from bittrue.kernels.llvm.target import Target
 from bittrue.quant.variants import Affine, stacked
 from bittrue.testing import assert_same_bits
 
@@ -46,7 +47,7 @@ def small_slabs(monkeypatch):
 @pytest.mark.parametrize("stored", [*STREAMED, ml_dtypes.bfloat16, np.float16])
 def test_few_rows_read_the_packed_weights(stored, target, monkeypatch):
     monkeypatch.setattr(ideal, "_matmul", None)
-    monkeypatch.setattr(streaming, "_TASK", 1)
+    monkeypatch.setattr(decode, "_TASK", 1)
     w = (bt.quantize(W, stored) if isinstance(stored, str) else W.astype(stored)).T
     for rows in (1, 7):
         check_product(w, rows)
@@ -145,7 +146,7 @@ def test_a_layer_expands_no_whole_weight(gpu, recipe):
 
 def test_the_kernel_builds_for_arm():
     scheme, arm = SCHEMES["nvfp4"], Target("aarch64-unknown-linux-gnu", "generic", ("neon",))
-    entry = jit.build(streaming._write, (scheme.element, 4, True, scheme.scale, scheme.block), arm)
+    entry = jit.build(decode._write, (scheme.element, 4, True, scheme.scale, scheme.block), arm)
     assert entry.partition(b"\n")[2][18:20] == (183).to_bytes(2, "little")  # ELF's number for AArch64
 
 

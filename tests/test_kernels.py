@@ -18,8 +18,10 @@ import bittrue as bt
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.gpus import GPUS
-from bittrue.kernels import fused, grouped, jit, matmul, panels
-from bittrue.kernels.target import Target
+from bittrue.kernels.cpu import matmul, panels
+from bittrue.kernels.cpu.steps import fused, grouped
+from bittrue.kernels.llvm import jit
+from bittrue.kernels.llvm.target import Target
 from bittrue.testing import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -247,7 +249,7 @@ def test_kernels_build_for_arm(inputs):
 
 PROGRAM = """
 import sys, numpy as np, bittrue as bt
-from bittrue.kernels import jit
+from bittrue.kernels.llvm import jit
 if "cached" in sys.argv:
     jit.build = None
 x = np.ones((99, 99), np.float16)

@@ -10,6 +10,7 @@ import transformers as hf
 from conftest import SIZES
 
 import bittrue as bt
+from bittrue.base.text import write_text
 from bittrue.hardware.devices import real_gpu
 from bittrue.models import plan as planning
 from bittrue.models.metrics import Expected, Tally
@@ -19,7 +20,6 @@ from bittrue.models.text import EVALUATION
 from bittrue.nn.sensitivity import Meter, Sensitivity
 from bittrue.recipes import writing
 from bittrue.recipes.files import get_recipe
-from bittrue.textfiles import write_text
 
 KL, BITS, SECONDS = map(attrgetter, ("kl", "bits", "seconds"))
 FRAGILE = "model.layers.1.mlp.down_proj"

@@ -11,8 +11,8 @@ import pytest
 import bittrue as bt
 from bittrue.analysis import survey
 from bittrue.formats.elements import ROUNDINGS
+from bittrue.hardware.arithmetic.lookup import variants
 from bittrue.hardware.gpus import GPUS
-from bittrue.hardware.lookup import variants
 
 FUSED = {
     dp: f"{gpu}-{family}-{dp.inputs[0]}-{dp.accumulate}-{dp.terms}-{dp.scale}"
@@ -104,7 +104,7 @@ def test_the_command_without_a_gpu(run, monkeypatch):
 def test_the_device_kernel_in_tritons_interpreter():
     program = """
 import torch
-from bittrue.kernels.cuda_dot import dot
+from bittrue.kernels.triton.dot import dot
 a, b, c = (torch.randint(-4, 4, shape).float() for shape in ((70, 130), (130, 3), (70, 3)))
 assert torch.equal(dot(a.half(), b.half(), c, "cpu"), a @ b + c)
 """

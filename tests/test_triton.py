@@ -16,7 +16,7 @@ from test_kernels import built_in_datapaths, random_datapath
 
 import bittrue as bt
 from bittrue.formats import elements as el
-from bittrue.hardware.datapath import AMD
+from bittrue.hardware.arithmetic.datapath import AMD
 from bittrue.testing import assert_same_bits
 
 pytest.importorskip("triton", reason="Triton is optional, and not installed")

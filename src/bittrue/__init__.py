@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bittrue.errors import BittrueError as BittrueError
-from bittrue.errors import BittrueWarning as BittrueWarning
+from bittrue.base.errors import BittrueError as BittrueError
+from bittrue.base.errors import BittrueWarning as BittrueWarning
 
 if TYPE_CHECKING:
     from bittrue import cost as cost
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bittrue.formats.tables import LogFormat as LogFormat
     from bittrue.gemm.matmul import matmul as matmul
     from bittrue.gemm.scaled_mm import scaled_mm as scaled_mm
-    from bittrue.hardware.datapath import Datapath as Datapath
+    from bittrue.hardware.arithmetic.datapath import Datapath as Datapath
     from bittrue.hardware.devices import datapath as datapath
     from bittrue.models.loading import load as load
     from bittrue.nn.attention import attention as attention
@@ -43,7 +43,7 @@ _HOMES = {
     "formats.tables": ("Codebook", "LogFormat"),
     "gemm.matmul": ("matmul",),
     "gemm.scaled_mm": ("scaled_mm",),
-    "hardware.datapath": ("Datapath",),
+    "hardware.arithmetic.datapath": ("Datapath",),
     "hardware.devices": ("datapath",),
     "models.loading": ("load",),
     "nn.attention": ("attention",),

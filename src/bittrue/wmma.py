@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_count
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.gemm.matmul import matmul

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from bittrue.base.errors import BittrueError
 from bittrue.cost import mac
-from bittrue.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Encoding
 from bittrue.formats.tables import LogFormat
 from bittrue.gemm import operands
 from bittrue.gemm.matmul import matmul
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ALIGNED, GROUP, Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import ALIGNED, GROUP, Datapath
 from bittrue.hardware.gpus import Gpu
 from bittrue.quant.casts import cast, encode
 from bittrue.reference import dot

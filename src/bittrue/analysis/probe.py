@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Scheme, element_of
 from bittrue.gemm.matmul import matmul
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ASSUMED, Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import ASSUMED, Datapath
 from bittrue.hardware.gpus import GPUS
 from bittrue.quant.arrays import Array, as_codes, format_of, to_numpy
 from bittrue.quant.casts import codes_of, floats, natural

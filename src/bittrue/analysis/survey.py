@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.analysis.probe import BlackBox, NoFit, gpus_with, probe
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Encoding, get_encoding
 from bittrue.gemm.matmul import matmul
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import Datapath
 from bittrue.hardware.devices import real_gpu
 from bittrue.hardware.gpus import Gpu, find_gpu
 from bittrue.quant.arrays import Array, restore
@@ -54,7 +54,7 @@ def cuda_device() -> tuple[str, int, BlackBox]:
             "There is no CUDA GPU to probe. Give a function as FILE.py:NAME, or --gpu h100 to try it out."
         )
     try:
-        from bittrue.kernels.cuda_dot import dot
+        from bittrue.kernels.triton.dot import dot
     except ImportError:
         raise BittrueError("Probing a GPU needs Triton; run `pip install triton`.") from None
     major, minor = torch.cuda.get_device_capability()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue import names
-from bittrue.errors import BittrueError
+from bittrue.base import names
+from bittrue.base.errors import BittrueError
 from bittrue.formats.elements import Format, IntFormat
 from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.formats.tables import Codebook, TableFormat

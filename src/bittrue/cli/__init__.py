@@ -10,6 +10,7 @@ from functools import cache
 
 import typer
 
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.cli import cost
 from bittrue.cli.compare import compare
 from bittrue.cli.explain import explain
@@ -19,7 +20,6 @@ from bittrue.cli.generate import generate
 from bittrue.cli.gpus import gpus
 from bittrue.cli.plan import plan
 from bittrue.cli.probe import probe
-from bittrue.errors import BittrueError, BittrueWarning
 from bittrue.models.team import LostError, launched_as
 from bittrue.report.output import say
 

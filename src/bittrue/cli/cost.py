@@ -5,17 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import is_toml_path
 from bittrue.cli.options import Force, Html, Json, Output, listed
-from bittrue.errors import BittrueError
-from bittrue.hardware import lookup
-from bittrue.hardware.chip_lookup import get_chip
-from bittrue.hardware.chips import CHIPS
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.chips.lookup import get_chip
+from bittrue.hardware.chips.rates import CHIPS
 from bittrue.hardware.devices import datapath, real_gpu
 from bittrue.recipes.files import get_encodings
 from bittrue.report import cost as report
 from bittrue.report import cost_energy
 from bittrue.report.output import print_json
-from bittrue.textfiles import is_toml_path
 
 app = typer.Typer(help="Estimate what a format buys in time, memory, energy and area.", no_args_is_help=True)
 _SIGNED = {"ignore_unknown_options": True}  # so that -5 is refused as a size, not as an option
@@ -206,7 +206,7 @@ def energy(
 ) -> None:
     """Energy and area at 45 nm: of a multiply-add, an instruction, and a GEMM's data movement."""
     from bittrue import cost
-    from bittrue.cost.circuits import instructions
+    from bittrue.cost.silicon.mac import instructions
 
     output = Output(as_json, html, force)
     if (changes := _given(terms=terms, align_bits=align_bits)) and gpu is None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from bittrue.base.errors import BittrueError
 from bittrue.cli.options import Force, Html, Json, Output, listed
-from bittrue.errors import BittrueError
 from bittrue.formats.schemes import Encoding, element_of
 from bittrue.hardware.devices import real_gpu
 from bittrue.recipes.files import get_encodings

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from bittrue.base.errors import BittrueError
 from bittrue.cli.model_options import Calibration, Stream, TrustRemoteCode
 from bittrue.cli.options import Json
-from bittrue.errors import BittrueError
 from bittrue.recipes.files import get_recipe
 from bittrue.report.export import print_export
 from bittrue.report.output import print_json, progress_bar

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, TrustRemoteCode
 from bittrue.cli.options import Json, listed
-from bittrue.errors import BittrueError, check_count
 from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.generation import print_generation

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.text import check_writable, write_text
 from bittrue.report.output import print_json
-from bittrue.textfiles import check_writable, write_text
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs, not a table.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page of charts, which opens offline.")]

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import check_writable, is_toml_path, write_text
 from bittrue.cli.model_options import Device, Stored, TrustRemoteCode, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
-from bittrue.errors import BittrueError
-from bittrue.hardware.chip_lookup import get_chip
+from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.devices import real_gpu
 from bittrue.models.team import together
 from bittrue.report.output import progress_bar
 from bittrue.report.plan import print_plan
-from bittrue.textfiles import check_writable, is_toml_path, write_text
 
 
 def plan(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bittrue import names
-from bittrue.cost.attending import Heads
-from bittrue.cost.experts import Experts
-from bittrue.errors import BittrueError, check_count
-from bittrue.textfiles import located, read_json
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.text import located, read_json
+from bittrue.cost.operators.attention import Heads
+from bittrue.cost.operators.experts import Experts
 
 Source = Mapping[str, Any] | Path | str
 

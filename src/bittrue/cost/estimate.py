@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, TypeAlias
 
-from bittrue.errors import check_count
-from bittrue.hardware.chips import ARCHITECTURES, CHIPS, Chip
+from bittrue.base.errors import check_count
+from bittrue.hardware.chips.rates import ARCHITECTURES, CHIPS, Chip
 
 FITTED, EXTRAPOLATED = "fitted", "extrapolated"
 STREAMING_EFFICIENCY = 0.8  # assumed, for a pass over memory that nobody timed

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue import names
-from bittrue.cost import network
+from bittrue.base import names
+from bittrue.base.errors import BittrueError
 from bittrue.cost.architecture import Source
 from bittrue.cost.estimate import STREAMING_EFFICIENCY, Estimate, check_sizes, labels, largest
-from bittrue.cost.forward import Forward, Pass
-from bittrue.cost.layout import Layout, Shard, encode, usable_bytes
-from bittrue.errors import BittrueError
+from bittrue.cost.operators import collectives
+from bittrue.cost.serving.forward import Forward, Pass
+from bittrue.cost.serving.layout import Layout, Shard, encode, usable_bytes
 from bittrue.recipes.recipe import Recipe
 
 _GRADIENT_BYTES = 4
@@ -49,8 +49,8 @@ def train(
     """
     check_sizes(seq_len=seq_len, batch=batch, micro_batch=micro_batch, dp=dp)
     encoded, layout = encode(model, gpu, recipe), Layout(tp, pp, ep, dp)
-    chip, algorithm = encoded.chip, names.choose("all-reduce algorithm", all_reduce, network.ALGORITHMS)
-    network.check_algorithm(chip, algorithm)
+    chip, algorithm = encoded.chip, names.choose("all-reduce algorithm", all_reduce, collectives.ALGORITHMS)
+    collectives.check_algorithm(chip, algorithm)
     layout.check(encoded.model)
     microbatches, left = divmod(batch, micro_batch * dp)
     if left:
@@ -77,7 +77,7 @@ def train(
     parts = {name: float(getattr(run, name)) * shard.stage_share * microbatches for name in names_of_parts}
     parts["bubble"] = sum(parts.values()) * (pp - 1) / microbatches
     parts["gradients"] = sum(
-        float(network.collective_seconds(chip, "all_reduce", size * _GRADIENT_BYTES, ways, algorithm, spacing))
+        float(collectives.collective_seconds(chip, "all_reduce", size * _GRADIENT_BYTES, ways, algorithm, spacing))
         for size, ways, spacing in zip(parameters, copies, (tp, expert_gpus), strict=True)
         if size
     )

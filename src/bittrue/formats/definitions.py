@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from bittrue import names
-from bittrue.errors import BittrueError
+from bittrue.base import names
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import known_keys, located
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Encoding, Scheme, get_encoding, get_scheme
 from bittrue.formats.tables import Codebook, LogFormat
-from bittrue.textfiles import known_keys, located
 
 T = TypeVar("T")
 _TELLING_KEYS: dict[Callable[..., Format], set[str]] = {

@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import KW_ONLY, dataclass, field
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_count, check_flags
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count, check_flags
 from bittrue.formats import tables
 from bittrue.formats.tables import Codebook, LogFormat
 

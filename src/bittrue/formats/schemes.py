@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_count, check_flags
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count, check_flags
 from bittrue.formats import elements as el
 from bittrue.formats import tables
 from bittrue.formats.elements import FloatFormat, Format, IntFormat

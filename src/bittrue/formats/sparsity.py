@@ -1,6 +1,6 @@
 """The patterns of structured sparsity. Each keeps half of every group along K."""
 
-from bittrue import names
+from bittrue.base import names
 
 GROUPS = {"2:4": 4, "4:8": 8, "1:2": 2}  # "4:8" keeps two of four adjacent pairs
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from numbers import Real
 
-from bittrue.errors import BittrueError, check_count, check_flags
+from bittrue.base.errors import BittrueError, check_count, check_flags
 
 
 class TableFormat:

@@ -17,8 +17,8 @@ from bittrue.formats import elements as el
 from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.gemm import operands, slabs
 from bittrue.gemm.operands import Side
-from bittrue.hardware.lookup import Pair
-from bittrue.kernels import streaming
+from bittrue.hardware.arithmetic.lookup import Pair
+from bittrue.kernels.cpu import decode
 from bittrue.kernels.resident import plain_product
 from bittrue.quant.arrays import dtype_of, format_of, has_dtype
 from bittrue.quant.blocks import block_size
@@ -75,7 +75,7 @@ def _product(left: _Input, right: _Input, rounding: str | None) -> Floats:
     m, (n, k) = math.prod(a.shape[:-1]), b.shape[-2:]
     if 0 < m <= FEW and (weights := _weights(*right)):
         x = a if a_format is None and isinstance(a, np.ndarray) else values(*left)
-        return streaming.multiply(x.reshape(m, k), weights).reshape(*a.shape[:-1], n)
+        return decode.multiply(x.reshape(m, k), weights).reshape(*a.shape[:-1], n)
 
     def band(x: Floats) -> Floats:
         if isinstance(b, Quantized) and b.axis == len(b.shape) - 2:  # Its slabs lie along K.
@@ -91,20 +91,20 @@ def _is_wide(side: Side, encoding: Encoding | None) -> bool:
     return encoding is None and isinstance(side, np.ndarray) and side.dtype == np.float32
 
 
-def _weights(side: Side, encoding: Encoding | None) -> streaming.Weights | None:
+def _weights(side: Side, encoding: Encoding | None) -> decode.Weights | None:
     """A matrix as the streaming kernel reads it, if it can."""
     if encoding is not None or len(side.shape) != 2 or not all(side.shape):
         return None
     if isinstance(side, np.ndarray):
         fmt = format_of(side)
-        fits = fmt and fmt.bits == 8 * side.itemsize == 8 * side.strides[1] and streaming.can_read(fmt, None)
-        return streaming.Weights(side, fmt) if fmt and fits else None
+        fits = fmt and fmt.bits == 8 * side.itemsize == 8 * side.strides[1] and decode.can_read(fmt, None)
+        return decode.Weights(side, fmt) if fmt and fits else None
     if type(side) is not Quantized or side.axis != 1:
         return None
     scheme, codes, scales = side.scheme, np.ascontiguousarray(side.packed), side.stored_scales
-    if not streaming.can_read(scheme.element, block_size(scheme)):
+    if not decode.can_read(scheme.element, block_size(scheme)):
         return None
-    return streaming.Weights(
+    return decode.Weights(
         codes,
         scheme.element,
         scales.values() if isinstance(scales, Quantized) else scales,

@@ -6,20 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue import names
-from bittrue.errors import BittrueError
+from bittrue.base import names
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, element_of
 from bittrue.gemm import epilogue, operands, slabs
+from bittrue.gemm.chains import accumulate
 from bittrue.gemm.ideal import ideal
 from bittrue.gemm.operands import Prepared, Side
-from bittrue.gemm.order import Order, accumulate
-from bittrue.hardware import devices, lookup
-from bittrue.hardware.datapath import Datapath
+from bittrue.hardware import devices
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.lookup import Inputs, Pair
+from bittrue.hardware.arithmetic.order import Order
 from bittrue.hardware.devices import get_device
 from bittrue.hardware.gpus import is_ideal
-from bittrue.hardware.lookup import Inputs, Pair
 from bittrue.quant.arrays import Array, Device, format_of, is_tensor, restore, to_array, to_numpy
 from bittrue.quant.casts import codes_of, floats, values_of
 from bittrue.quant.quantized import AlongAxis

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.formats.tables import Codebook
-from bittrue.hardware.datapath import Datapath
-from bittrue.hardware.lookup import Pair, is_microscaled
-from bittrue.hardware.product import Operand
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.lookup import Pair, is_microscaled
+from bittrue.hardware.arithmetic.product import Operand
 from bittrue.kernels.resident import Resident
 from bittrue.quant.arrays import Array, as_codes, format_of, to_array, to_numpy
 from bittrue.quant.blocks import for_each_row

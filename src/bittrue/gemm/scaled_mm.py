@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue import names
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Scheme, element_of
 from bittrue.gemm import epilogue, operands
+from bittrue.gemm.chains import accumulate
 from bittrue.gemm.ideal import ideal
 from bittrue.gemm.matmul import result_shape
-from bittrue.gemm.order import Order, accumulate
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.arithmetic.order import Order
 from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.hardware.gpus import Gpu
 from bittrue.quant import layouts

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.text import is_toml_path, known_keys, located, read_toml
 from bittrue.formats.definitions import Definitions, arguments_of
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import element_of
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import ASSUMED, OWN, Datapath
+from bittrue.hardware.arithmetic.instructions import Instruction
 from bittrue.hardware.gpus import Gpu, get_gpu, is_ideal
-from bittrue.hardware.instructions import Instruction
-from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
 GpuLike = Gpu | Datapath | Path | str

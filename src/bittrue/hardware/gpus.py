@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from bittrue import names
-from bittrue.hardware import amd
-from bittrue.hardware import instructions as rows
-from bittrue.hardware.datapath import ASSUMED, CAPTURED, PUBLISHED
-from bittrue.hardware.instructions import Instruction
+from bittrue.base import names
+from bittrue.hardware.arithmetic import amd
+from bittrue.hardware.arithmetic import instructions as rows
+from bittrue.hardware.arithmetic.datapath import ASSUMED, CAPTURED, PUBLISHED
+from bittrue.hardware.arithmetic.instructions import Instruction
 
 IDEAL = "ideal"  # no GPU: dequantise, and use the host's float32 matmul
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError, BittrueWarning
-from bittrue.hardware.product import Product
+from bittrue.base.errors import BittrueError, BittrueWarning
+from bittrue.hardware.arithmetic.product import Product
 from bittrue.kernels.resident import Resident, tensor_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])

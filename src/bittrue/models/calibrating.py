@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.models import text
 from bittrue.models.loading import Source, inputs_for
 from bittrue.nn.calibration.calibrate import Progress as Progress

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.models import text
 from bittrue.models.calibrating import Calibrator, Progress, calibration_windows
 from bittrue.models.lineup import Candidate, Lineup

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.models.calibrating import WINDOW, Calibrator, Progress, working_bytes
 from bittrue.models.checkpoints import files
 from bittrue.models.checkpoints.holding import Formats, quantised_layers

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.models.calibrating import Progress
 from bittrue.models.lineup import Lineup
 from bittrue.models.memory import Placement

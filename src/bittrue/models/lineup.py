@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import is_toml_path, open_text
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import element_of
+from bittrue.hardware.arithmetic.lookup import supports
 from bittrue.hardware.devices import get_device
-from bittrue.hardware.lookup import supports
 from bittrue.models.calibrating import Calibrator, Progress, working_bytes
 from bittrue.models.loading import Source
 from bittrue.models.memory import Placement
@@ -22,7 +23,6 @@ from bittrue.nn.fixed import ATTRIBUTE, Fixed
 from bittrue.nn.paging import pager_of
 from bittrue.nn.routes import route, usual_dtype
 from bittrue.recipes.recipe import RECIPES, Recipe, Rule
-from bittrue.textfiles import is_toml_path, open_text
 
 _AUTOCAST: dict[Format, torch.dtype] = {el.BF16: torch.bfloat16, el.FP16: torch.float16}
 _STORED = RECIPES["w8a16"]  # stands for a checkpoint's recipe until that is loaded; none takes more memory

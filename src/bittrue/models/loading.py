@@ -19,13 +19,13 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode, snapshot_download
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import read_json
 from bittrue.models.checkpoints import files, reading
 from bittrue.models.checkpoints.dialects import Dialect, dialect_of
 from bittrue.models.store import digest
 from bittrue.models.streaming import Checkpoint
 from bittrue.nn.paging import hollow, is_hollow
-from bittrue.textfiles import read_json
 
 _QUANTISER_TENSOR = re.compile(
     r"(weight|input|output|activation|quant|global|\.[qkv]|\.kv)_scale|[._]scales$|_(zero_point|g_idx|amax|packed)$"

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.models.loading import Source
 from bittrue.nn.paging import units
 

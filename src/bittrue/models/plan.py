@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from bittrue.errors import BittrueError
-from bittrue.hardware.chip_lookup import get_chip
+from bittrue.base.errors import BittrueError
+from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.gpus import IDEAL
 from bittrue.models import plan_options, text
 from bittrue.models.calibrating import Progress, calibration_windows

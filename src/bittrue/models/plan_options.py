@@ -7,15 +7,15 @@ from functools import cache
 
 import numpy as np
 
+from bittrue.base.errors import BittrueError
 from bittrue.cost.estimate import fit_for
-from bittrue.cost.linear import gemm_times
-from bittrue.cost.operands import operands_for, with_static_scale
-from bittrue.cost.summary import INPUT_LEN, OUTPUT_LEN
-from bittrue.errors import BittrueError
+from bittrue.cost.operators.gemm import gemm_times
+from bittrue.cost.operators.operands import operands_for, with_static_scale
+from bittrue.cost.serving.summary import INPUT_LEN, OUTPUT_LEN
 from bittrue.formats.schemes import Scheme
-from bittrue.hardware.chips import Chip
+from bittrue.hardware.arithmetic.lookup import supports
+from bittrue.hardware.chips.rates import Chip
 from bittrue.hardware.gpus import Gpu
-from bittrue.hardware.lookup import supports
 from bittrue.nn.calibration.watching import ideal_route
 from bittrue.nn.routes import usual_dtype
 from bittrue.nn.sensitivity import Matrices, Sensitivity

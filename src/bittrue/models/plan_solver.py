@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.models.plan_options import Group, Option
 
 Measure = Callable[[Option], float]

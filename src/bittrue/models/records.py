@@ -9,9 +9,9 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
-from bittrue.cost.summary import INPUT_LEN, OUTPUT_LEN, speed_on_one_gpu
-from bittrue.errors import BittrueError
-from bittrue.hardware.datapath import weakest
+from bittrue.base.errors import BittrueError
+from bittrue.cost.serving.summary import INPUT_LEN, OUTPUT_LEN, speed_on_one_gpu
+from bittrue.hardware.arithmetic.datapath import weakest
 from bittrue.hardware.gpus import IDEAL
 from bittrue.models.lineup import Candidate
 from bittrue.models.loading import Source

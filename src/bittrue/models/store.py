@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bittrue.kernels import cache
+from bittrue.kernels.llvm import cache
 
 VERSION = 1
 _DIGEST_BYTES = 32

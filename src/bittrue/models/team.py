@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 
 _PAUSE = 0.1  # seconds between two exchanges
 _JOINING, _SILENCE = timedelta(seconds=300), timedelta(seconds=60)  # after which a worker counts as lost

@@ -8,8 +8,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from bittrue.errors import BittrueError
-from bittrue.textfiles import open_text
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import open_text
 
 EVALUATION, CALIBRATION = (Path(__file__).with_name(f"{name}.txt") for name in ("evaluation", "calibration"))
 _PIECE = 1 << 14  # characters tokenised at a time

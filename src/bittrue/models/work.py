@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError, BittrueWarning
-from bittrue.kernels.target import targets
+from bittrue.base.errors import BittrueError, BittrueWarning
+from bittrue.kernels.llvm.target import targets
 from bittrue.models.calibrating import Progress
 from bittrue.models.loading import Source
 from bittrue.models.memory import Placement

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import Encoding, get_encoding
-from bittrue.hardware import lookup
+from bittrue.hardware.arithmetic import lookup
 from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.nn import flash
 from bittrue.nn.routes import route

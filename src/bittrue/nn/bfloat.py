@@ -15,7 +15,8 @@ from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.gemm import operands, slabs
 from bittrue.gemm.ideal import FEW
 from bittrue.gemm.operands import Side
-from bittrue.kernels import elementwise, target
+from bittrue.kernels.cpu import elementwise
+from bittrue.kernels.llvm import target
 from bittrue.nn.routes import Route
 from bittrue.quant.blocks import row_factors
 from bittrue.quant.quantized import Quantized

@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Scheme
 from bittrue.nn.anatomy import Anatomy

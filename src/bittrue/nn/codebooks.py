@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Scheme
 from bittrue.formats.tables import Codebook
 from bittrue.nn.anatomy import Anatomy

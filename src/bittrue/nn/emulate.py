@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.formats.elements import Format
+from bittrue.hardware.arithmetic.lookup import assumption
 from bittrue.hardware.devices import GpuLike, get_device
-from bittrue.hardware.lookup import assumption
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration.calibrate import calibrate as calibrate
 from bittrue.nn.fixed import ATTRIBUTE, Fixed, standing_in

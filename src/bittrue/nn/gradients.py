@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.gemm.operands import Side
 from bittrue.nn.clipped import clip_levels, estimated

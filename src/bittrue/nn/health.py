@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.recipes.files import get_recipe
 from bittrue.recipes.recipe import Rule
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.nn.lowering import LOWERINGS, attention, grouped_mm
 from bittrue.nn.products import Call, Products
 from bittrue.nn.recomputing import binding_checkpoints

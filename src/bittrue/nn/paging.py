@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from bittrue.errors import BittrueError
-from bittrue.kernels import cache
+from bittrue.base.errors import BittrueError
+from bittrue.kernels.llvm import cache
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")

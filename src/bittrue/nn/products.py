@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import element_of
 from bittrue.gemm.matmul import result_shape
-from bittrue.hardware import lookup
+from bittrue.hardware.arithmetic import lookup
 from bittrue.hardware.gpus import Gpu
 from bittrue.nn import bfloat, flash
 from bittrue.nn.anatomy import Anatomy, Weight

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.gemm.operands import beside_sparse
-from bittrue.gemm.order import Order
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.lookup import Pair
+from bittrue.hardware.arithmetic.order import Order
 from bittrue.hardware.gpus import Gpu
-from bittrue.hardware.lookup import Pair
 from bittrue.recipes.recipe import Rule
 
 

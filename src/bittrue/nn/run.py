@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue.hardware.datapath import Datapath, weakest
+from bittrue.hardware.arithmetic.datapath import Datapath, weakest
 from bittrue.hardware.gpus import IDEAL
 from bittrue.nn.health import Health, Widened
 from bittrue.nn.training import Training

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bittrue.formats import elements as el
-from bittrue.gemm.order import Order
 from bittrue.gemm.scaled_mm import scaled_operand, scaled_product
+from bittrue.hardware.arithmetic.order import Order
 from bittrue.nn.products import Products
 from bittrue.quant.arrays import restore
 from bittrue.quant.quantized import Quantized

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bittrue.errors import BittrueError, BittrueWarning, check_count
+from bittrue.base.errors import BittrueError, BittrueWarning, check_count
 from bittrue.formats import elements as el
 from bittrue.nn.health import Gauge, Health, Widen, Widened, wider_recipe
 from bittrue.recipes.training import Delayed

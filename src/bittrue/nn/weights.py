@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Scheme
 from bittrue.gemm import operands
 from bittrue.gemm.operands import Side

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.elements import DTYPES, Format, IntFormat
 from bittrue.kernels.device import stays
 from bittrue.kernels.resident import Resident, on_host

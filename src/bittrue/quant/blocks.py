@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.formats.schemes import Scheme
-from bittrue.kernels import elementwise
-from bittrue.kernels.elementwise import Factors
+from bittrue.kernels.cpu import elementwise
+from bittrue.kernels.cpu.elementwise import Factors
 from bittrue.quant.scales import Scaling, scale_values
 
 

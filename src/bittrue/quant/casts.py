@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_count
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.tables import Codebook
-from bittrue.kernels import elementwise
+from bittrue.kernels.cpu import elementwise
 from bittrue.quant.arrays import Array, as_codes, device_of, dtype_of, format_of, has_dtype, restore, to_array
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats.elements import E2M1
-from bittrue.kernels import elementwise
+from bittrue.kernels.cpu import elementwise
 from bittrue.quant.arrays import Array, device_of, is_tensor, restore, to_array, to_numpy
 from bittrue.quant.blocks import as_rows
 from bittrue.quant.casts import checked_codes

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme, get_scheme
 from bittrue.formats.tables import Codebook, TableFormat
 from bittrue.quant import clipping, scales

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats.schemes import Encoding, Scheme, get_scheme
 from bittrue.formats.tables import NF4, Codebook
-from bittrue.kernels import elementwise
-from bittrue.kernels.elementwise import storage_bits
+from bittrue.kernels.cpu import elementwise
+from bittrue.kernels.cpu.elementwise import storage_bits
 from bittrue.kernels.resident import beside
 from bittrue.quant.arrays import Array, Device, device_of, restore, to_array, to_numpy
 from bittrue.quant.blocks import as_rows, decoded

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Encoding, Scheme, get_encoding
 from bittrue.formats.sparsity import GROUPS, get_pattern
-from bittrue.hardware.lookup import usual_pattern
-from bittrue.kernels import elementwise
+from bittrue.hardware.arithmetic.lookup import usual_pattern
+from bittrue.kernels.cpu import elementwise
 from bittrue.quant.arrays import Array, device_of, restore, to_numpy
 from bittrue.quant.blocks import as_rows
 from bittrue.quant.casts import floats

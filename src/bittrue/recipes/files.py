@@ -4,8 +4,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_count
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.text import is_toml_path, known_keys, located, read_toml
 from bittrue.formats import elements as el
 from bittrue.formats.definitions import Definitions, arguments_of
 from bittrue.formats.elements import Format
@@ -13,7 +14,6 @@ from bittrue.formats.schemes import CLIPS, Encoding, Scheme, get_encoding, get_s
 from bittrue.formats.sparsity import GROUPS, get_pattern
 from bittrue.recipes.recipe import METHODS, OPS, RECIPES, Recipe, Rule
 from bittrue.recipes.training import ESTIMATORS, Backward, Delayed
-from bittrue.textfiles import is_toml_path, known_keys, located, read_toml
 
 VERSION = 1
 _WIDE = (el.BF16, el.FP16, el.TF32, el.FP32)

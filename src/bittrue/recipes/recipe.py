@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bittrue import names
-from bittrue.errors import BittrueError, check_flags
+from bittrue.base import names
+from bittrue.base.errors import BittrueError, check_flags
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Encoding, Scheme

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from bittrue import names
-from bittrue.errors import check_count, check_flags
+from bittrue.base import names
+from bittrue.base.errors import check_count, check_flags
 from bittrue.formats.schemes import Encoding
 
 # The gradient that each estimator passes through a clipped value: that of activations, and that of weights.

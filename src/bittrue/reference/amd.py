@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import partial
 
 from bittrue.formats.elements import FP32, FloatFormat
-from bittrue.hardware.datapath import Datapath
+from bittrue.hardware.arithmetic.datapath import Datapath
 from bittrue.reference.numbers import Term, exponent_of, fma, log2_floor, round_float
 
 

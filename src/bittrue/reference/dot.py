@@ -10,7 +10,7 @@ from fractions import Fraction
 
 from bittrue.formats import elements as el
 from bittrue.formats.tables import LogFormat
-from bittrue.hardware.datapath import ALIGNED, GROUP, Datapath
+from bittrue.hardware.arithmetic.datapath import ALIGNED, GROUP, Datapath
 from bittrue.reference import amd
 from bittrue.reference.numbers import Term, exponent_of, fma, round_float
 

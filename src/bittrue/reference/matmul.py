@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.sparsity import GROUPS
 from bittrue.formats.tables import LogFormat
-from bittrue.hardware.datapath import Datapath
-from bittrue.hardware.product import Operand, Product
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.product import Operand, Product
 from bittrue.reference.dot import chain, promoted
 from bittrue.reference.numbers import Term, exponent_of, value_of
 

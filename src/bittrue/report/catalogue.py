@@ -4,8 +4,8 @@ from typing import Any
 
 from bittrue.formats.elements import FORMATS, FloatFormat
 from bittrue.formats.schemes import SCHEMES, Encoding, Scheme, get_encoding
-from bittrue.hardware import lookup
-from bittrue.hardware.datapath import ALIGNED
+from bittrue.hardware.arithmetic import lookup
+from bittrue.hardware.arithmetic.datapath import ALIGNED
 from bittrue.hardware.devices import real_gpu
 from bittrue.hardware.gpus import GPUS
 from bittrue.recipes.recipe import RECIPES

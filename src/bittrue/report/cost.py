@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from bittrue.hardware.chip_lookup import FIGURES
-from bittrue.hardware.chips import Chip
+from bittrue.hardware.chips.lookup import FIGURES
+from bittrue.hardware.chips.rates import Chip
 from bittrue.report.output import print_table, say
 
 VERSION = 1
@@ -107,7 +107,7 @@ def print_collectives(data: Row) -> None:
 def describe_layout(layout: Row | None, copies: int = 1) -> str:
     if layout is None:
         return "shared"
-    from bittrue.cost.layout import Layout  # not at the top: it imports NumPy, and --help must not
+    from bittrue.cost.serving.layout import Layout  # not at the top: it imports NumPy, and --help must not
 
     return f"{copies}x " * (copies > 1) + str(Layout(**layout))
 

@@ -5,11 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import write_text
 from bittrue.nn.run import Run
 from bittrue.report.output import print_table, say
 from bittrue.report.page import page
-from bittrue.textfiles import write_text
 
 
 def write_health(run: Run, path: str | Path, *, force: bool = False) -> None:

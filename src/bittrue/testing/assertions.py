@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.formats.elements import FloatFormat
 from bittrue.gemm import epilogue, operands
 from bittrue.gemm.matmul import matmul

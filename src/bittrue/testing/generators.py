@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, check_count
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Encoding, Scheme, element_of
 from bittrue.formats.tables import Codebook, LogFormat
-from bittrue.hardware.lookup import Inputs, get_pair
-from bittrue.kernels.elementwise import storage_bits
+from bittrue.hardware.arithmetic.lookup import Inputs, get_pair
+from bittrue.kernels.cpu.elementwise import storage_bits
 from bittrue.quant.arrays import Array
 from bittrue.quant.casts import codes_of, natural, values_of
 from bittrue.quant.quantize import quantize

@@ -1,4 +1,4 @@
-"""The twins of kernels/elementwise.py, for a Resident."""
+"""The twins of kernels/cpu/elementwise.py, for a Resident."""
 
 from functools import lru_cache
 from typing import Any
@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
-from bittrue.kernels import elementwise as on_cpu
-from bittrue.kernels.elementwise import Factors, storage_bits
+from bittrue.kernels.cpu import elementwise as on_cpu
+from bittrue.kernels.cpu.elementwise import Factors, storage_bits
 from bittrue.kernels.resident import Resident, tensor_of
 from bittrue.kernels.triton import numbers
 from bittrue.kernels.triton.launch import INTERPRETED, launch

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from bittrue.hardware.product import Operand, Product
+from bittrue.hardware.arithmetic.product import Operand, Product
 from bittrue.kernels.triton import panels, ptx, steps
 from bittrue.kernels.triton.launch import INTERPRETED, known, launch, processors
 from bittrue.kernels.triton.numbers import round_float

@@ -167,7 +167,7 @@ def noise_at(index: tensor, seed_high: tensor, seed_low: tensor) -> tensor:
 
 @triton.jit
 def encode(x: tensor, fmt: constexpr, rounding: constexpr, overflow: constexpr, noise: tensor) -> tensor:
-    """32-bit codes of float32 or float64 values. kernels/numbers.py says what each `overflow` means."""
+    """32-bit codes of float32 or float64 values. kernels/cpu/numbers.py says what each `overflow` means."""
     negative = x.to(tl.int32 if x.dtype == tl.float32 else tl.int64, bitcast=True) < 0
     nan, size = x != x, tl.abs(x.to(tl.float64))
     if not fmt.is_float:

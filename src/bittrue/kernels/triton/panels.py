@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from bittrue.hardware.datapath import Datapath
-from bittrue.hardware.product import Operand
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.product import Operand
 from bittrue.kernels.triton.launch import INTERPRETED, known, launch
 from bittrue.kernels.triton.numbers import INF, decode, exponent, from_high_word, load_codes, power_of_two, split
 from bittrue.kernels.triton.plan import side_of, steps_of

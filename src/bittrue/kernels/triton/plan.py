@@ -8,8 +8,8 @@ import triton
 
 from bittrue.formats.elements import FP32, FloatFormat, Format, IntFormat
 from bittrue.formats.sparsity import GROUPS
-from bittrue.hardware.datapath import ALIGNED, GROUP, LEAST_FLOOR, Datapath
-from bittrue.hardware.product import Product
+from bittrue.hardware.arithmetic.datapath import ALIGNED, GROUP, LEAST_FLOOR, Datapath
+from bittrue.hardware.arithmetic.product import Product
 from bittrue.kernels.triton.numbers import Element, element
 
 _UNROLL = 32

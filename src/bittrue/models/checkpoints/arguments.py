@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Scheme

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES, Scheme
 from bittrue.models.checkpoints.arguments import FORMATS, named, scheme_from

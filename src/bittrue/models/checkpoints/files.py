@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bittrue.errors import BittrueError
-from bittrue.textfiles import read_json
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 RECORD, VERSION = "bittrue.json", 1  # what an export notes about itself

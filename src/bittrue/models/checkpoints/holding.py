@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, BittrueWarning
+from bittrue.base.text import located
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import Scheme
 from bittrue.models.checkpoints.arguments import WIDE_SCALES, format_for, is_storable, microscaled_format
 from bittrue.models.checkpoints.layers import Layer, layers_of, pieces_of
 from bittrue.nn.anatomy import Anatomy
 from bittrue.recipes.recipe import Recipe, Rule
-from bittrue.textfiles import located
 
 Formats = tuple[Scheme, Scheme | None]  # of a layer's weights and activations
 _HELD = "fp8, fp8_row, fp8_block, int8, w8a16, w4a16, mxfp8, mxfp4, nvfp4, mxfp4a16 or nvfp4a16"

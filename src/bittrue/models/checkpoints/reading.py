@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
+from bittrue.base.text import located
 from bittrue.formats import elements as el
 from bittrue.models.checkpoints import files
 from bittrue.models.checkpoints.dialects import FP8, Dialect, GptOss
@@ -25,7 +26,6 @@ from bittrue.nn.paging import Shelf, pager_of
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.variants import Affine, stacked
 from bittrue.recipes.recipe import Recipe, Rule
-from bittrue.textfiles import located
 
 _CACHE_SCALE = re.compile(r"(.*?)(?:\.[kv]_proj)?\.([kv])_scale")
 

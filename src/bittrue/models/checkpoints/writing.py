@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import SCHEMES, Scheme

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bittrue.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.nn.anatomy import Anatomy, Weight
 from bittrue.nn.calibration.blocks import Chain, Inputs
 from bittrue.nn.calibration.tuning import Tuner

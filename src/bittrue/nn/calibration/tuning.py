@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from bittrue.errors import BittrueError
+from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Scheme
 from bittrue.nn.anatomy import Anatomy
 from bittrue.nn.calibration import smoothing

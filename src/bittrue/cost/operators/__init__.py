@@ -1,0 +1,1 @@
+"""The time and power of one kernel."""

@@ -1,0 +1,134 @@
+"""Adding along K in a given order: chains, promotion and split-K."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.base.errors import BittrueError
+from bittrue.formats import elements as el
+from bittrue.formats.sparsity import GROUPS
+from bittrue.gemm.operands import Prepared
+from bittrue.hardware.arithmetic.datapath import Datapath
+from bittrue.hardware.arithmetic.order import Order
+from bittrue.hardware.arithmetic.product import Operand, Product
+from bittrue.kernels import device
+from bittrue.kernels.cpu import elementwise
+from bittrue.kernels.cpu import matmul as kernels
+from bittrue.kernels.cpu.steps import logarithmic
+from bittrue.kernels.resident import on_host
+from bittrue.reference import matmul as reference
+
+_LONG_STEP = 64
+
+
+def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
+    """[*batch, m, n]: all that happens before the epilogue. `c` broadcasts to that shape."""
+    if b.operand.positions is not None:  # The hardware's sparse operand is A.
+        flipped = replace(dp, inputs=dp.inputs[::-1])
+        return accumulate(b, a, None if c is None else c.swapaxes(-1, -2), c_emin, flipped, order).swapaxes(-1, -2)
+    batch = np.broadcast_shapes(a.batch, b.batch)
+    shape = (*batch, a.rows, b.rows)
+    left, right, every, dp = _chains(a, b, dp, order.promote_every)
+    index = [np.broadcast_to(np.arange(len(x.operand.codes)).reshape(x.batch), batch).flatten() for x in (a, b)]
+    if len(right.codes) == 1 and len(left.codes) > 1 and left.codes.flags.c_contiguous:
+        left, index = _as_one_matrix(left), [index[0][:1], index[1][:1]]
+    product = Product(left, right, index[0], index[1], dp, None, c_emin, every)
+    if c is not None:
+        product = replace(product, c=np.broadcast_to(c.astype(product.dtype, copy=False), shape).reshape(product.shape))
+    if order.split_k == 1:
+        return _run(product, order).reshape(shape)
+    parts = (_run(part, order) for part in _split(product, order))
+    with np.errstate(all="ignore"):
+        return (reduce(np.add, parts) if order.combine == "serial" else _pairwise(list(parts))).reshape(shape)
+
+
+def _run(product: Product, order: Order) -> NDArray[Any]:
+    if not (product.a.k and all(product.shape)):
+        return np.zeros(product.shape, product.dtype) if product.c is None else product.c.copy()
+    away = device.home_of(product) is not None
+    if order.backend == "triton" or (order.backend == "auto" and away and not device.refusal(product)):
+        return device.multiply(product)
+    on_cpu = reference.multiply if order.backend == "reference" else kernels.multiply
+    return on_cpu(product.mapped(on_host) if away else product)
+
+
+def _chains(a: Prepared, b: Prepared, dp: Datapath, every: int | None) -> tuple[Operand, Operand, int | None, Datapath]:
+    """Block scales that the instruction does not apply end a chain wherever a block ends."""
+    if dp.sparsity and b.chain_block:
+        if b.chain_block % GROUPS[dp.sparsity]:
+            raise BittrueError(f"A block of {b.chain_block} ends inside a {dp.sparsity} group; make it a multiple.")
+        b = replace(b, chain_block=b.chain_block // 2)
+    left, right, blocks = a.operand, b.operand, [x.chain_block for x in (a, b) if x.chain_block]
+    if blocks:
+        every = every or math.gcd(*blocks)
+        if any(block % every for block in blocks):
+            raise BittrueError(f"promote_every={every} must divide the operands' block of {min(blocks)}.")
+        left, right = (_with_chain_scales(x, np.arange(0, left.k, every)) for x in (a, b))
+        exact = dp.kind in ("integer", "log") and not dp.saturate
+        if exact or (dp.kind == "fused" and dp.interleave == 1 and every < dp.k):  # one short step, padded with zeros
+            dp = replace(dp, terms=math.gcd(every, dp.terms) if exact else every)
+    elif dp.kind == "integer" and not dp.saturate and left.k >= _LONG_STEP:
+        dp = replace(dp, terms=_LONG_STEP)  # A sum that wraps has no order, and longer steps are quicker.
+    if every and (dp.accumulate == el.FP64 or (dp.kind == "integer" and not blocks)):
+        raise BittrueError(f"A {dp.accumulate} sum cannot be promoted to fp32; drop promote_every or the block scales.")
+    if every and every % dp.k:
+        what = "A block" if blocks else "promote_every"
+        raise BittrueError(f"{what} of {every} ends inside an instruction; make it a multiple of {dp.k}.")
+    if dp.kind == "log" and min(every or left.k, left.k) > (most := logarithmic.longest_chain(dp)):
+        raise BittrueError(f"The 53-bit bins hold {most} such products; raise gamma, or set promote_every.")
+    return left, right, every, dp
+
+
+def _with_chain_scales(side: Prepared, starts: NDArray[Any]) -> Operand:
+    operand = side.operand
+    if operand.chain_scales is None:
+        return replace(operand, chain_scales=np.ones((*operand.codes.shape[:2], len(starts)), np.float32))
+    blocks = starts // (side.chain_block or 1)
+    return replace(operand, chain_scales=operand.chain_scales.take(blocks, axis=-1, mode="clip"))
+
+
+def _as_one_matrix(operand: Operand) -> Operand:
+    return operand.mapped(lambda x: x.reshape(1, x.shape[0] * x.shape[1], x.shape[2]))
+
+
+def _split(product: Product, order: Order) -> list[Product]:
+    """One product for each part of K. The first takes c. Tiles count A's k, which for a sparse A is what it stores."""
+    dp, parts, span = product.datapath, order.split_k, 2 if product.datapath.sparsity else 1
+    every = product.promote_every if product.a.chain_scales is not None else None
+    tile = math.lcm(order.library.split_tile, dp.k, dp.block if dp.scale else 1, every or 1)
+    run = 1 if order.library.round_robin else max(1, -(-product.a.k // (tile * parts)))
+
+    def share(side: Operand, part: int, span: int) -> Operand:
+        ks = np.flatnonzero(np.arange(side.k) // (tile * span * run) % parts == part)
+        return _columns(side, ks, dp.block * span, (every or 1) * span)
+
+    a, b = _unpacked(product.a), _unpacked(product.b)
+    return [replace(product, a=share(a, i, 1), b=share(b, i, span), c=None if i else product.c) for i in range(parts)]
+
+
+def _unpacked(operand: Operand) -> Operand:
+    if not operand.packed:
+        return operand
+    matrices, rows, width = operand.codes.shape
+    codes = elementwise.repack(operand.codes.reshape(matrices * rows, width), operand.k, operand.fmt.bits, 8)
+    return replace(operand, codes=codes.reshape(matrices, rows, operand.k), packed=False)
+
+
+def _columns(operand: Operand, ks: NDArray[Any], block: int, every: int) -> Operand:
+    def some(x: Any, span: int) -> Any:
+        return None if x is None else x.take(ks[::span] // span, axis=-1)
+
+    scales = {"block_scales": some(operand.block_scales, block), "chain_scales": some(operand.chain_scales, every)}
+    return replace(operand, codes=some(operand.codes, 1), positions=some(operand.positions, 1), k=len(ks), **scales)
+
+
+def _pairwise(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """cuBLASLt's order on Ada: start from the last part, and add the others two at a time."""
+    total, last, half = parts[-1], len(parts) - 1, -(-len(parts) // 2)
+    for i in range(half):
+        total = total + (parts[i] + parts[i + half] if i + half < last else parts[i])
+    return total

@@ -1,0 +1,1 @@
+"""What a GPU computes: datapaths, instructions and orders along K."""

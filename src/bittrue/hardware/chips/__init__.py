@@ -1,0 +1,1 @@
+"""How fast a GPU is, and what it draws."""

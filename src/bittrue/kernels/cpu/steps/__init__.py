@@ -1,0 +1,1 @@
+"""One step of each kind of datapath, for a tile of accumulators."""

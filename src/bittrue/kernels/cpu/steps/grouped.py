@@ -1,0 +1,204 @@
+"""The packed FP4 step: a group of 16 products is an exact dot product of bytes, and only whole groups are aligned."""
+
+import operator
+from dataclasses import dataclass
+from functools import reduce
+
+from bittrue.formats.elements import E2M1, FP32
+from bittrue.hardware.arithmetic.datapath import GROUP, Datapath
+from bittrue.kernels.cpu import numbers
+from bittrue.kernels.cpu.panels import WIDTH, Panel, Patch
+from bittrue.kernels.cpu.tile import DEAD, RANGES, WILD, Tile, convert, cut, note_range, top_exponent
+from bittrue.kernels.llvm.code import Code
+from bittrue.kernels.llvm.values import F32, F64, I8, I16, I32, I64, Type, Value, typed
+
+_WORDS = GROUP // 4
+_CHOICES = [(i, j) for j in range(4) for i in range(j)]  # of two pairs among four
+_RANGE = 110  # The quick path keeps to exponents within this, where a step's sum is a normal float32.
+_LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
+
+
+@dataclass(frozen=True)
+class GroupedLayout:
+    """Four elements to a word. For each group: its scale, that scale's exponent, and which elements are not zero.
+
+    Under 4:8 sparsity a word of A is the two pairs that it keeps of eight elements. B then holds a word for each of the
+    six ways to choose them, and A says which is its partner.
+    """
+
+    side: str
+    sparse: bool
+
+    @property
+    def planes(self) -> dict[str, tuple[Type, int]]:
+        per_group = dict.fromkeys(("exponents", "live", "offsets"), (I32, 4 * WIDTH // GROUP))
+        words = {"bytes": (I32, WIDTH * (3 if self.sparse and self.side == "b" else 1))}
+        partners = {"partners": (I32, WIDTH)} if self.sparse and self.side == "a" else {}
+        return {**words, **partners, "scales": (F64, 8 * WIDTH // GROUP), **per_group, "ranges": RANGES}
+
+    def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
+        assert patch.scale
+        wholes = [_doubled(patch.four(k).view(I8)) for k in range(0, GROUP, 4)]
+        words = [(whole + _LIFT if self.side == "b" else whole).view(I32) for whole in wholes]
+        if self.sparse and self.side == "b":
+            pairs = [pair for word in words for pair in (word & 0xFFFF, word.lshr(16))]
+            words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in _CHOICES]
+        for i, word in enumerate(words):
+            panel.plane("bytes")[(patch.k // GROUP * len(words) + i) * WIDTH + patch.row] = word
+        flags = [whole.call("umin", 1).view(I32) for whole in wholes]
+        if self.sparse and self.side == "a":
+            positions = [patch.positions.load(k * GROUP, GROUP) for k in range(GROUP)]
+            bits = [(flags[k // 4] >> k % 4 * 8 & 1) << position + k // 4 * 8 for k, position in enumerate(positions)]
+            for i in range(_WORDS):
+                low, high, word_number = positions[4 * i] >> 1, positions[4 * i + 2] >> 1, patch.k // 4 + i
+                choice = (high * (high - 1) >> 1) + low + word_number.to(I32) * len(_CHOICES)
+                panel.plane("partners")[word_number * WIDTH + patch.row] = choice * WIDTH
+        else:  # The multiply gathers a word's four flags in its top byte.
+            bits = [(flag * 0x01020408).lshr(24) << 4 * i for i, flag in enumerate(flags)]
+        live = reduce(operator.or_, bits)
+        significand, e = patch.scale
+        at = patch.k // GROUP * WIDTH + patch.row
+        panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
+        panel.plane("exponents")[at] = e
+        panel.plane("live")[at] = live = live.where(significand.eq(0), 0)
+        note_range(
+            panel, patch, e.where(live.eq(0), -DEAD), e.where(live.eq(0), DEAD).where(significand.ne(significand), WILD)
+        )
+        if self.side == "a":  # This takes B's lift out of a dot product.
+            four = reduce(operator.add, wholes).view(I32)
+            panel.plane("offsets")[at] = reduce(operator.add, (four << 8 * i >> 24 for i in range(4))) * -_LIFT
+
+
+def _doubled(codes: Value) -> Value:
+    """Twice the value of E2M1 codes, a byte each: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign."""
+    size = codes & 7
+    size += size.call("usub.sat", 4) + size.call("usub.sat", 6) * 2
+    return size.where((codes & 8).ne(0), -size)
+
+
+def layouts(dp: Datapath) -> list[GroupedLayout]:
+    return [GroupedLayout(side, bool(dp.sparsity)) for side in "ab"]
+
+
+def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) -> None:
+    """Each step takes the quick path if two running bounds prove that its alignment would cut nothing."""
+    code, dp = tile.code, tile.dp
+    assert dp.scale
+    if dp.rounding != "toward_zero" or dp.accumulate != FP32:
+        with code.loop(start, stop, dp.terms) as k:
+            _Step(tile, k // GROUP * WIDTH).general(c_emin.where(k > start, dp.sum_format.emin))
+        return
+    size = code.variable(code.constant(0, F64))  # No sum so far is larger,
+    last_bit = code.variable(code.constant(-DEAD, I32).where(has_c, DEAD))  # and each is a multiple of 2^last_bit.
+    with code.loop(start, stop, dp.terms) as k:
+        step, emin = _Step(tile, k // GROUP * WIDTH), c_emin.where(k > start, dp.sum_format.emin)
+        least, greatest = tile.exponent_range(k)
+        own_bit = least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits)
+        last_bit.value = last_bit.value.min(own_bit)
+        top = greatest.max(DEAD if dp.floor is None else dp.floor)
+        # A sum that sets the alignment loses no bit of its own, so it need only spare this step's terms.
+        largest = ((own_bit if dp.align_bits >= FP32.mantissa_bits else last_bit.value) + dp.align_bits).min(_RANGE)
+        with code.when(numbers.exponent(size.value).to(I32) > largest):
+            size.value = _largest_sum(tile)
+        exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top <= _RANGE)
+        with code.either(exact & (numbers.exponent(size.value).to(I32) <= largest)) as (quick, general):
+            with quick:
+                step.quick()
+            with general:
+                step.general(emin)
+        size.value += numbers.power_of_two(greatest.max(-500).min(500), F64) * (dp.terms * (2 * E2M1.max) ** 2)
+
+
+def _largest_sum(tile: Tile) -> Value:
+    """NaN, if there is one."""
+    bits = tile.code.variable(tile.code.constant(0, I32, WIDTH))
+    with tile.code.loop(0, tile.rows) as row:
+        bits.value = bits.value.max(abs(tile.acc.load(row * WIDTH, WIDTH)).bits)
+    return bits.value.reduce("smax").view(F32).to(F64)
+
+
+@dataclass
+class _Step:
+    tile: Tile
+    first: Value  # where its first group lies in A's planes
+
+    def __post_init__(self) -> None:
+        self.dp, self.lanes, self.span = self.tile.dp, self.tile.code.target.lanes, 2 if self.tile.dp.sparsity else 1
+
+    def of_a(self, plane: str, row: Value, index: int, stretch: int = 1) -> Value:
+        return (self.tile.a.plane(plane) + (self.first * stretch + row))[index * WIDTH]
+
+    def of_b(self, plane: str, column: Value, index: int, stretch: int = 1) -> Value:
+        at = self.tile.b.plane(plane) + (self.first * (stretch * self.span) + column)
+        return at.load(index * WIDTH, self.lanes)
+
+    def term(self, row: Value, column: Value, groups: range) -> tuple[Value, Value]:
+        """The dot product of groups that share their scales, and the product of those scales."""
+        dot, pairs = reduce(Value.__add__, (self.of_a("offsets", row, group) for group in groups)), []
+        for word in range(groups.start * _WORDS, groups.stop * _WORDS):
+            if self.dp.sparsity:
+                partner = self.of_a("partners", row, word, _WORDS).to(I64, unsigned=True)
+                right = (self.tile.b.plane("bytes") + column).load(partner, self.lanes)
+            else:
+                right = self.of_b("bytes", column, word, _WORDS)
+            pairs.append((right, self.of_a("bytes", row, word, _WORDS).spread(self.lanes)))
+        scales = self.of_a("scales", row, groups.start) * self.of_b("scales", column, groups.start * self.span)
+        return _byte_dot(self.tile.code, dot.spread(self.lanes), pairs).to(F64), scales
+
+    def quick(self) -> None:
+        """The exact sum, cut to the result's width."""
+        dp, height = self.dp, self.tile.height(self.tile.code.target.registers // 16)
+        together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
+        dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
+        with self.tile.blocks(height, 2 * self.lanes) as (top, left):
+            self.tile.prefetch(self.first // WIDTH * GROUP, top, height, ("bytes", "scales", "offsets", "ranges"))
+            spots = [(top + i, left + j * self.lanes) for i in range(height) for j in range(2)]
+            totals = [self.tile.at(*spot).load(0, self.lanes).to(F64) for spot in spots]
+            for group in range(0, dp.terms // GROUP, together):
+                for i, spot in enumerate(spots):
+                    dot, scales = self.term(*spot, range(group, group + together))
+                    totals[i] = dot.call("fmuladd", scales, totals[i])
+            for spot, total in zip(spots, totals, strict=True):
+                self.tile.at(*spot)[0] = (total.bits & -1 << dropped).view(F64).to(F32)
+
+    def general(self, c_emin: Value) -> None:
+        dp, span, groups = self.dp, self.span, range(self.dp.terms // GROUP)
+        with self.tile.blocks(1, self.lanes) as (row, column):
+            top = self.tile.code.constant(DEAD, I32, self.lanes)
+            for group in groups:
+                live = self.of_b("live", column, span * group)
+                live = live if span == 1 else live | self.of_b("live", column, span * group + 1) << GROUP
+                e = self.of_a("exponents", row, group) + self.of_b("exponents", column, group * span)
+                top = top.where((self.of_a("live", row, group) & live).ne(0), top.max(e))
+            c = self.tile.at(row, column).load(0, self.lanes)
+            top = top_exponent(top, c, c_emin, dp)
+            scale = numbers.power_of_two(dp.align_bits - top, F64)
+            total = cut(c, scale)
+            for group in groups:
+                dot, scales = self.term(row, column, range(group, group + 1))
+                total += cut(dot * scales, scale)
+            self.tile.at(row, column)[0] = convert(total * numbers.power_of_two(top - dp.align_bits, F64), dp)
+
+
+def _byte_dot(code: Code, total: Value, pairs: list[tuple[Value, Value]]) -> Value:
+    """`total` plus, in each 32-bit lane, the products of the unsigned and the signed bytes of each pair of words."""
+    lanes, features = total.lanes, code.target.features
+    if ("avx512vnni" if lanes == 16 else "avxvnni") in features:
+        for u, s in pairs:
+            total = total.intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.ir.type, [total, u, s])
+        return total
+    if "dotprod" in features:  # Arm's multiplies signed bytes, and the unsigned ones are small enough to pass as such.
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        for u, s in pairs:
+            total = total.intrinsic(name, total.ir.type, [total, u.view(I8), s.view(I8)])
+        return total
+    halves = code.constant(0, I16, 2 * lanes)
+    for u, s in pairs:
+        if lanes > 4:
+            name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+            halves += total.intrinsic(name, typed(I16, 2 * lanes), [u.view(I8), s.view(I8)])
+        else:
+            u, s = u.view(I16), s.view(I16)
+            halves += (u & 0xFF) * (s << 8 >> 8) + u.lshr(8) * (s >> 8)
+    summed = halves + (halves.view(I32) << 16).view(I16)
+    return total + (summed.view(I32) >> 16)

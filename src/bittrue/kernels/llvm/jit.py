@@ -1,0 +1,92 @@
+"""From a function that writes code to machine code that can be called."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.kernels.llvm import cache as disk
+from bittrue.kernels.llvm import target as targets
+from bittrue.kernels.llvm import threads
+from bittrue.kernels.llvm.code import ENTRY, Code
+from bittrue.kernels.llvm.target import Target
+
+Writer = Callable[..., None]  # takes a Code, then the records that it is specialised on
+Argument = int | NDArray[Any] | None
+
+_LOCK = threading.Lock()  # LLVM's context is not thread-safe
+
+
+class Kernel:
+    def __init__(self, target: Target, entry: bytes) -> None:
+        header, _, machine_code = entry.partition(b"\n")
+        self.arguments = header.decode().split()
+        empty = llvm.parse_assembly(f'target triple = "{target.triple}"')
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(target))  # owns the code's memory
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+
+    def __call__(self, tasks: int, **arguments: Argument) -> None:
+        """Run all the tasks. Arrays pass by address, and an argument that this variant does not read is ignored."""
+        words = self.words(tasks, arguments)
+        threads.run(self._function, _address(words), tasks)
+
+    def words(self, tasks: int, arguments: Mapping[str, Argument]) -> NDArray[np.int64]:
+        given = map(arguments.__getitem__, self.arguments)
+        words = [_address(value) if isinstance(value, np.ndarray) else value or 0 for value in given]
+        return np.array([0, tasks, *words], np.int64)
+
+
+def _address(array: NDArray[Any]) -> int:
+    """The first field of NumPy's C struct. Asking through `array.ctypes` takes longer than a small kernel runs."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def kernel(writer: Writer, *records: Hashable) -> Kernel:
+    """The kernel that `writer(code, *records)` writes, for the current target."""
+    return _kernel(writer, records, targets.current())
+
+
+@cache
+def _kernel(writer: Writer, records: tuple[Hashable, ...], target: Target) -> Kernel:
+    key = repr((writer.__module__, writer.__qualname__, records, target))
+    with _LOCK:
+        if (entry := disk.read(key)) is None:
+            entry = build(writer, records, target)
+            disk.write(key, entry)
+        return Kernel(target, entry)
+
+
+def build(writer: Writer, records: tuple[Hashable, ...], target: Target) -> bytes:
+    """The names of the kernel's arguments on one line, then its object file."""
+    code = Code(target)
+    writer(code, *records)
+    machine = _machine(target)
+    code.module.data_layout = str(machine.target_data)
+    module = llvm.parse_assembly(code.finish())
+    module.verify()
+    # The code is vectorised and unrolled already. LLVM's full pipeline would reassociate the integer sums, and spill.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return " ".join(code.arguments).encode() + b"\n" + bytes(machine.emit_object(module))
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=3, reloc="static" if target.x86 else "default", jit=True
+    )
