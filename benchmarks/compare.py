@@ -11,11 +11,11 @@ import torch
 from timing import begin
 
 from bittrue.cli.model_options import working
-from bittrue.models.compare import WINDOW, Sample, compare
-from bittrue.models.lineup import candidates_for
-from bittrue.models.loading import Source, inputs_for, quieten
-from bittrue.models.team import together
+from bittrue.models.sources import Source, inputs_for, quieten
 from bittrue.recipes.files import get_recipe
+from bittrue.workflows.comparison import WINDOW, Sample, compare
+from bittrue.workflows.lineup import candidates_for
+from bittrue.workflows.runs.workers import together
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -17,12 +17,12 @@ import torch
 from timing import begin, seconds
 
 import bittrue as bt
-from bittrue.models.generate import generate
-from bittrue.models.lineup import Lineup, candidates_for
-from bittrue.models.loading import Source, quieten
 from bittrue.models.memory import Placement
-from bittrue.models.text import CALIBRATION
+from bittrue.models.sources import Source, quieten
 from bittrue.recipes.files import get_recipe
+from bittrue.tasks.data.text import CALIBRATION
+from bittrue.workflows.generation import generate
+from bittrue.workflows.lineup import Lineup, candidates_for
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M", 24
 

@@ -31,7 +31,7 @@ def write_model(folder: Path, blocks: int) -> None:
     import transformers as hf
     from safetensors.torch import save_file
 
-    from bittrue.models.text import CALIBRATION, EVALUATION
+    from bittrue.tasks.data.text import CALIBRATION, EVALUATION
 
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator([EVALUATION.read_text("utf-8")], vocab_size=1000, show_progress=False)

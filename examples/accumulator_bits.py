@@ -28,7 +28,7 @@ result_bits = {bits}
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    text = files("bittrue").joinpath("models/evaluation.txt").read_text("utf-8")
+    text = files("bittrue").joinpath("tasks/data/evaluation.txt").read_text("utf-8")
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :1024].view(2, 512)
     reference = model(ids).logits.log_softmax(-1)
 

@@ -1,7 +1,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,20 +8,13 @@ import torch
 from bittrue import cli
 from bittrue.kernels import device
 from bittrue.kernels.llvm.target import targets
-from bittrue.models.store import Store
-from bittrue.models.text import EVALUATION
+from bittrue.tasks.data.text import EVALUATION
+from bittrue.workflows.runs.store import Store
+from tests.support.places import SHARED
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this once, when anything first imports it
-SIZES = {
-    "vocab_size": 400,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-}
-SHARED = Path(__file__).parents[2] / "shared"
 
 
 @pytest.fixture
@@ -57,6 +49,8 @@ def folder(tmp_path_factory):
     """A tiny Llama and its tokenizer."""
     import tokenizers
     import transformers as hf
+
+    from tests.support.checkpoints import SIZES
 
     path = tmp_path_factory.mktemp("model")
     trained = tokenizers.ByteLevelBPETokenizer()

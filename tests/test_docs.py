@@ -2,15 +2,14 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import bittrue as bt
 from bittrue.hardware.devices import real_gpu
 from bittrue.recipes.files import get_recipe
+from tests.support.places import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

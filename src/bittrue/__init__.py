@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from bittrue.gemm.scaled_mm import scaled_mm as scaled_mm
     from bittrue.hardware.arithmetic.datapath import Datapath as Datapath
     from bittrue.hardware.devices import datapath as datapath
-    from bittrue.models.loading import load as load
-    from bittrue.nn.attention import attention as attention
-    from bittrue.nn.codebooks import attach_codebooks as attach_codebooks
-    from bittrue.nn.emulate import emulate as emulate
-    from bittrue.nn.health import Widen as Widen
+    from bittrue.models.emulate import emulate as emulate
+    from bittrue.models.sources import load as load
+    from bittrue.nn.ops.attention import attention as attention
+    from bittrue.nn.training.codebooks import attach_codebooks as attach_codebooks
+    from bittrue.nn.training.health import Widen as Widen
     from bittrue.quant.casts import cast as cast
     from bittrue.quant.casts import decode as decode
     from bittrue.quant.casts import encode as encode
@@ -45,11 +45,11 @@ _HOMES = {
     "gemm.scaled_mm": ("scaled_mm",),
     "hardware.arithmetic.datapath": ("Datapath",),
     "hardware.devices": ("datapath",),
-    "models.loading": ("load",),
-    "nn.attention": ("attention",),
-    "nn.codebooks": ("attach_codebooks",),
-    "nn.emulate": ("emulate",),
-    "nn.health": ("Widen",),
+    "models.sources": ("load",),
+    "nn.ops.attention": ("attention",),
+    "nn.training.codebooks": ("attach_codebooks",),
+    "models.emulate": ("emulate",),
+    "nn.training.health": ("Widen",),
     "quant.casts": ("cast", "decode", "encode"),
     "quant.quantize": ("quantize",),
     "quant.quantized": ("Quantized",),

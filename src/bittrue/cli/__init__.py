@@ -20,8 +20,8 @@ from bittrue.cli.generate import generate
 from bittrue.cli.gpus import gpus
 from bittrue.cli.plan import plan
 from bittrue.cli.probe import probe
-from bittrue.models.team import LostError, launched_as
 from bittrue.report.output import say
+from bittrue.workflows.runs.workers import LostError, launched_as
 
 app = typer.Typer(
     help="A tensor core in software: see what a number format, on a given GPU, does to a model.",

@@ -8,10 +8,10 @@ import typer
 from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, Stored, Stream, TrustRemoteCode, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.devices import get_device
-from bittrue.models.team import together
 from bittrue.recipes.files import get_recipe, wide_format
 from bittrue.report.comparison import print_comparison
 from bittrue.report.output import progress_bar
+from bittrue.workflows.runs.workers import together
 
 _USUAL = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
 
@@ -53,10 +53,10 @@ def compare(
         wide = None if dtype is None else wide_format(dtype)
         check_sample(tokens, window)
 
-        from bittrue.models import compare as comparing
-        from bittrue.models.lineup import candidates_for
-        from bittrue.models.loading import Source, quieten
-        from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
+        from bittrue.models.sources import Source, quieten
+        from bittrue.tasks.data.text import CALIBRATION, EVALUATION, check_readable
+        from bittrue.workflows import comparison as comparing
+        from bittrue.workflows.lineup import candidates_for
 
         quieten()
         sample = comparing.Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)

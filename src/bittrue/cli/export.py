@@ -28,11 +28,11 @@ def export(
     """Write a compressed-tensors checkpoint with the weights that compare evaluates."""
     chosen, limit, target = get_recipe(recipe), _bytes(shard_size), output.expanduser().resolve()
 
+    from bittrue.checkpoints.holding import check_recipe
+    from bittrue.checkpoints.shards import check_target
     from bittrue.models import export as exporting
-    from bittrue.models.checkpoints.files import check_target
-    from bittrue.models.checkpoints.holding import check_recipe
-    from bittrue.models.loading import Source, quieten
-    from bittrue.models.text import CALIBRATION, check_readable
+    from bittrue.models.sources import Source, quieten
+    from bittrue.tasks.data.text import CALIBRATION, check_readable
 
     quieten()
     check_recipe(chosen)

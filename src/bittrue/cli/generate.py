@@ -38,11 +38,11 @@ def generate(
     if not prompt:
         raise BittrueError("--prompt is empty; give some text to continue.")
 
-    from bittrue.models import generate as generating
-    from bittrue.models.lineup import Lineup, candidates_for
-    from bittrue.models.loading import Source, quieten
     from bittrue.models.memory import Placement
-    from bittrue.models.text import CALIBRATION, check_readable
+    from bittrue.models.sources import Source, quieten
+    from bittrue.tasks.data.text import CALIBRATION, check_readable
+    from bittrue.workflows import generation as generating
+    from bittrue.workflows.lineup import Lineup, candidates_for
 
     quieten()
     placement = Placement.chosen(device, stream=False)

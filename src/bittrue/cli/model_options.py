@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bittrue.models.team import Team
 from bittrue.report.output import say
+from bittrue.workflows.runs.workers import Team
 
 if TYPE_CHECKING:
-    from bittrue.models.work import Work
+    from bittrue.workflows.runs.scheduler import Work
 
 Calibration = Annotated[
     Path | None, typer.Option(help="Text for static scales and options such as +gptq. Default: built in.")
@@ -32,7 +32,7 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 @contextmanager
 def working(team: Team, device: str, stream: bool | None, stored: bool) -> Iterator["Work"]:
     from bittrue.models.memory import Placement
-    from bittrue.models.work import Work
+    from bittrue.workflows.runs.scheduler import Work
 
     work = Work(team, Placement.chosen(device, stream), stored)
     yield work

@@ -12,9 +12,9 @@ from bittrue.cli.model_options import Device, Stored, TrustRemoteCode, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.devices import real_gpu
-from bittrue.models.team import together
 from bittrue.report.output import progress_bar
 from bittrue.report.plan import print_plan
+from bittrue.workflows.runs.workers import together
 
 
 def plan(
@@ -56,10 +56,11 @@ def plan(
             check_writable(output, force)
             outlet = Output(as_json, html, force)
 
-        from bittrue.models import loading, plan_options
-        from bittrue.models import plan as planning
-        from bittrue.models.compare import Sample
-        from bittrue.models.text import CALIBRATION, EVALUATION, check_readable
+        from bittrue.models import sources as loading
+        from bittrue.tasks.data.text import CALIBRATION, EVALUATION, check_readable
+        from bittrue.workflows.comparison import Sample
+        from bittrue.workflows.search import options as plan_options
+        from bittrue.workflows.search import searching as planning
 
         loading.quieten()
         choices = plan_options.candidates(chip, listed("--recipes", recipes) if recipes else None)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from bittrue.base.errors import BittrueError
-from bittrue.models import text
-from bittrue.models.loading import Source, inputs_for
-from bittrue.nn.calibration.calibrate import Progress as Progress
-from bittrue.nn.emulate import calibrate, needs_calibration
-from bittrue.nn.fixed import Fixed
+from bittrue.calibration.driver import Progress as Progress
+from bittrue.models.emulate import calibrate, needs_calibration
+from bittrue.models.sources import Source, inputs_for
+from bittrue.nn.state.layer import Fixed
 from bittrue.recipes.recipe import Recipe
+from bittrue.tasks.data import text
 
 TOKENS, WINDOW = 4096, 512
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.base.errors import BittrueError
+from bittrue.checkpoints import shards as files
+from bittrue.checkpoints.holding import Formats, quantised_layers
+from bittrue.checkpoints.writing import Writer
 from bittrue.models.calibrating import WINDOW, Calibrator, Progress, working_bytes
-from bittrue.models.checkpoints import files
-from bittrue.models.checkpoints.holding import Formats, quantised_layers
-from bittrue.models.checkpoints.writing import Writer
-from bittrue.models.loading import Source
 from bittrue.models.memory import Placement
+from bittrue.models.sources import Source
 from bittrue.recipes.recipe import Recipe
 
 VERSION = 1  # of the result's layout

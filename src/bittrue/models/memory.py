@@ -11,8 +11,8 @@ import psutil
 import torch
 
 from bittrue.base.errors import BittrueError
-from bittrue.models.loading import Source
-from bittrue.nn.paging import units
+from bittrue.models.sources import Source
+from bittrue.nn.state.paging import units
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # The files with a control group's limit and its use, and the prefix of its statistics: version 2, then version 1.

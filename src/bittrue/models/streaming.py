@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from bittrue.models.checkpoints.files import Unread
-from bittrue.nn.anatomy import Anatomy
-from bittrue.nn.paging import Pager, hollow, is_hollow, units
+from bittrue.checkpoints.shards import Unread
+from bittrue.nn.intercept.weights import Anatomy
+from bittrue.nn.state.paging import Pager, hollow, is_hollow, units
 
 
 class Checkpoint:

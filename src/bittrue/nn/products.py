@@ -15,18 +15,18 @@ from bittrue.formats.schemes import element_of
 from bittrue.gemm.matmul import result_shape
 from bittrue.hardware.arithmetic import lookup
 from bittrue.hardware.gpus import Gpu
-from bittrue.nn import bfloat, flash
-from bittrue.nn.anatomy import Anatomy, Weight
-from bittrue.nn.cache import Cache
-from bittrue.nn.executing import Amaxes, execute
-from bittrue.nn.fixed import Fixed, Site
-from bittrue.nn.gradients import Product, Setting
-from bittrue.nn.health import wider_recipe
-from bittrue.nn.optimizers import Masks
-from bittrue.nn.routes import Routes, routes, usual_dtype
+from bittrue.nn.intercept.weights import Anatomy, Weight
+from bittrue.nn.ops import bfloat, flash
+from bittrue.nn.ops.linear import Amaxes, execute
+from bittrue.nn.ops.operands import store
 from bittrue.nn.run import Run
-from bittrue.nn.storing import store
-from bittrue.nn.weights import Matrix, Weights, shared_amax
+from bittrue.nn.state.cache import Cache
+from bittrue.nn.state.codes import Matrix, Weights, shared_amax
+from bittrue.nn.state.layer import Fixed, Site
+from bittrue.nn.training.gradients import Product, Setting
+from bittrue.nn.training.health import wider_recipe
+from bittrue.nn.training.masks import Masks
+from bittrue.plans.routes import Routes, routes, usual_dtype
 from bittrue.quant.arrays import to_array
 from bittrue.recipes.recipe import Recipe, Rule
 

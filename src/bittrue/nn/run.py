@@ -7,8 +7,8 @@ from typing import Any
 
 from bittrue.hardware.arithmetic.datapath import Datapath, weakest
 from bittrue.hardware.gpus import IDEAL
-from bittrue.nn.health import Health, Widened
-from bittrue.nn.training import Training
+from bittrue.nn.training.health import Health, Widened
+from bittrue.nn.training.steps import Training
 
 
 @dataclass(frozen=True)

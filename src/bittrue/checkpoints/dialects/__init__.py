@@ -1,0 +1,1 @@
+"""How each library spells a quantised layer's tensors."""

@@ -1,0 +1,1 @@
+"""Catching a model's matrix products as it runs."""

@@ -1,0 +1,1 @@
+"""Each kind of product, carried out as its decision says."""

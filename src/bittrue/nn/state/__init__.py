@@ -1,0 +1,1 @@
+"""What a quantised model holds beside its weights."""

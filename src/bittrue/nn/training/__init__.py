@@ -1,0 +1,1 @@
+"""The backward pass, and what lasts from one step to the next."""

@@ -1,0 +1,1 @@
+"""What each layer stores, and how a GPU multiplies it."""

@@ -1,0 +1,1 @@
+"""Whole jobs: comparing recipes, searching for one, and generating."""

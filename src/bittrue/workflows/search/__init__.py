@@ -1,0 +1,1 @@
+"""Choosing each layer's precision."""
