@@ -1,5 +1,7 @@
 """The one error and the one warning that bittrue raises."""
 
+import warnings
+
 
 class BittrueError(ValueError):
     """A refusal. The message names the cause and the remedy."""
@@ -7,6 +9,10 @@ class BittrueError(ValueError):
 
 class BittrueWarning(UserWarning):
     """The result stands, but rests on an assumption or leaves something out."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BittrueWarning, stacklevel=3)
 
 
 def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:

@@ -1,22 +1,22 @@
-"""Text files: read as people save them (UTF-8, -16 or -32, any line ending), and written whole or not at all."""
+"""Text, JSON and TOML, read as people save them: UTF-8, -16, -32 or Windows-1252, with any line ending."""
 
-import codecs
 import io
 import json
-import os
+import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+import chardet
+
 from bittrue.base import names
 from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.files import path_of
 
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
+_HEAD = 8 << 20  # bytes that an encoding is told from
 _LARGEST_JSON = 64 << 20  # characters; an index of 100,000 tensors has a sixth of that
 _LARGEST_TOML = 4 << 20  # characters
 
@@ -24,24 +24,15 @@ _LARGEST_TOML = 4 << 20  # characters
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.expanduser().open("rb") as raw:
-            yield io.TextIOWrapper(raw, _encoding(raw.peek(4096)[:4096], path))
+        with io.BufferedReader(io.FileIO(path_of(path)), _HEAD) as raw:
+            found = chardet.detect(raw.peek(), max_bytes=_HEAD, include_encodings=_ENCODINGS, no_match_encoding=None)
+            if (encoding := found["encoding"]) is None:
+                raise BittrueError(f"{path} holds binary data, or text in an unknown encoding; save it as UTF-8.")
+            yield io.TextIOWrapper(raw, encoding.replace("ascii", "utf-8"))  # which ASCII is the start of
     except UnicodeError:
-        raise BittrueError(f"{path} is neither UTF-8 nor UTF-16 text; save it as UTF-8.") from None
+        raise BittrueError(f"{path} is not in one encoding throughout; save it as UTF-8.") from None
     except OSError as error:
         raise BittrueError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
-
-
-def _encoding(head: bytes, path: Path) -> str:
-    for marks, encoding in _MARKS:
-        if head.startswith(marks):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + 1:  # UTF-16 without a BOM: spaces and ASCII put zeros on one side
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even or odd:
-        raise BittrueError(f"{path} holds binary data; give a text file.")
-    return "utf-8-sig"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -74,11 +65,14 @@ def read_toml(path: Path, version: int) -> Iterator[dict[str, Any]]:
             table = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise BittrueError(f"it is not valid TOML: {error}.") from None
-        found = next((table.pop(key) for key in list(table) if names.fold(key) == "version"), 1)
-        check_count("version", found)
-        if found != version:
-            raise BittrueError(f"it has version {found!r}, and this bittrue reads version {version}; upgrade bittrue.")
+        check_version(next((table.pop(key) for key in list(table) if names.fold(key) == "version"), 1), version)
         yield table
+
+
+def check_version(found: object, version: int) -> None:
+    check_count("version", found)
+    if found != version:
+        raise BittrueError(f"it has version {found!r}, and this bittrue reads version {version}; upgrade bittrue.")
 
 
 @contextmanager
@@ -99,28 +93,13 @@ def known_keys(table: object, allowed: Collection[str]) -> dict[str, Any]:
     return found
 
 
-def check_writable(path: Path, force: bool) -> None:
-    if path.is_dir():
-        raise BittrueError(f"{path} is a folder; give the name of a file.")
-    if os.path.lexists(path) and not force:
-        raise BittrueError(
-            f"{path} exists already; choose another name, or pass --force (in Python, force=True) to replace it."
-        )
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
-        raise BittrueError(f"Cannot write in {path.parent}; give a path in a folder that exists and is writable.")
-
-
-def write_text(path: Path, text: str, force: bool) -> None:
-    """All of it or nothing."""
-    check_writable(path, force)
-    partial = path.with_name(f".{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise BittrueError(f"Cannot write {path}: {error.strerror}. Make room, or choose another path.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+@contextmanager
+def understood(place: str) -> Iterator[None]:
+    """As `located`. Beyond that, a setting or a tensor of the wrong kind becomes a refusal."""
+    with located(place):
+        try:
+            yield
+        except BittrueError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
+            raise BittrueError(f"it is malformed ({type(error).__name__}: {error}); fetch it again.") from error

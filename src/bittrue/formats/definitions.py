@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from bittrue.base import names
@@ -9,7 +10,7 @@ from bittrue.base.errors import BittrueError
 from bittrue.base.text import known_keys, located
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
-from bittrue.formats.schemes import Encoding, Scheme, get_encoding, get_scheme
+from bittrue.formats.schemes import SCHEMES, Encoding, Scheme, get_encoding, get_scheme
 from bittrue.formats.tables import Codebook, LogFormat
 
 T = TypeVar("T")
@@ -76,3 +77,18 @@ def build(record: Callable[..., T], given: dict[str, Any]) -> T:
         if parameter.default is parameter.empty and name not in given:
             raise BittrueError(f"{name} is missing; add it.")
     return record(**given)
+
+
+def described(encoding: Encoding, named: bool = True) -> Any:
+    """A name or a table that `Definitions.encoding` reads. Without `named`, equal encodings give the same."""
+    if isinstance(encoding, FloatFormat) and (known := [fmt for fmt in el.FORMATS.values() if fmt == encoding]):
+        return known[0].name
+    if named and SCHEMES.get(encoding.name) == encoding:
+        return encoding.name
+    table = {}
+    for field in fields(encoding):
+        value = getattr(encoding, field.name)
+        if (value != field.default or field.name == "gamma") and (named or field.compare):
+            plain = list(value) if isinstance(value, tuple) else value
+            table[field.name] = described(value, named) if isinstance(value, Encoding) else plain
+    return table

@@ -1,6 +1,7 @@
 """Adding along K in a given order: chains, promotion and split-K."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.base.errors import BittrueError
+from bittrue.base.errors import BittrueError, warn
 from bittrue.formats import elements as el
 from bittrue.formats.sparsity import GROUPS
 from bittrue.gemm.operands import Prepared
@@ -23,6 +24,7 @@ from bittrue.kernels.resident import on_host
 from bittrue.reference import matmul as reference
 
 _LONG_STEP = 64
+_STRETCH = 1 << 16  # of k
 
 
 def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
@@ -52,7 +54,7 @@ def _run(product: Product, order: Order) -> NDArray[Any]:
     away = device.home_of(product) is not None
     if order.backend == "triton" or (order.backend == "auto" and away and not device.refusal(product)):
         return device.multiply(product)
-    on_cpu = reference.multiply if order.backend == "reference" else kernels.multiply
+    on_cpu = reference.multiply if order.backend == "reference" else _in_stretches
     return on_cpu(product.mapped(on_host) if away else product)
 
 
@@ -95,19 +97,45 @@ def _as_one_matrix(operand: Operand) -> Operand:
     return operand.mapped(lambda x: x.reshape(1, x.shape[0] * x.shape[1], x.shape[2]))
 
 
-def _split(product: Product, order: Order) -> list[Product]:
+def _split(product: Product, order: Order) -> Iterator[Product]:
     """One product for each part of K. The first takes c. Tiles count A's k, which for a sparse A is what it stores."""
-    dp, parts, span = product.datapath, order.split_k, 2 if product.datapath.sparsity else 1
+    dp, parts, k = product.datapath, order.split_k, product.a.k
     every = product.promote_every if product.a.chain_scales is not None else None
     tile = math.lcm(order.library.split_tile, dp.k, dp.block if dp.scale else 1, every or 1)
-    run = 1 if order.library.round_robin else max(1, -(-product.a.k // (tile * parts)))
+    run = tile if order.library.round_robin else tile * max(1, -(-k // (tile * parts)))
+    if 0 < (filled := -(-k // run)) < parts:
+        warn(f"split_k={parts} makes only {filled} part{'s' * (filled > 1)}: K is dealt out in runs of {run}.")
+    whole = replace(product, a=_unpacked(product.a), b=_unpacked(product.b))
+    for i in range(parts):
+        yield replace(_within(whole, range(i * run, k, parts * run), run), c=None if i else product.c)
 
-    def share(side: Operand, part: int, span: int) -> Operand:
-        ks = np.flatnonzero(np.arange(side.k) // (tile * span * run) % parts == part)
-        return _columns(side, ks, dp.block * span, (every or 1) * span)
 
-    a, b = _unpacked(product.a), _unpacked(product.b)
-    return [replace(product, a=share(a, i, 1), b=share(b, i, span), c=None if i else product.c) for i in range(parts)]
+def _in_stretches(product: Product) -> NDArray[Any]:
+    """A panel is 32 rows wide however few are real, so a long K is packed a stretch at a time.
+
+    Each stretch starts from the result of the last, as its first instruction would have.
+    """
+    dp, k = product.datapath, product.a.k
+    step = math.lcm(dp.k, dp.block if dp.scale else 1, product.promote_every or 1, 32)
+    stretch = max(1, _STRETCH // step) * step
+    if k <= stretch or (dp.kind == "log" and not product.promote_every):  # Its bins are summed once, at the end.
+        return kernels.multiply(product)
+    rest = replace(product, a=_unpacked(product.a), b=_unpacked(product.b))
+    for start in range(0, k, stretch):
+        total = kernels.multiply(_within(rest, [start], stretch))
+        rest = replace(rest, c=total, c_emin=0 if dp.kind == "integer" else dp.sum_format.emin)
+    return total
+
+
+def _within(product: Product, starts: Sequence[int], length: int) -> Product:
+    """Only these runs of k. Each starts where a block of scales and a chain do."""
+    dp = product.datapath
+
+    def share(side: Operand, span: int) -> Operand:
+        ks = (np.array(starts, np.intp)[:, None] * span + np.arange(length * span)).ravel()
+        return _columns(side, ks[ks < side.k], dp.block * span, (product.promote_every or 1) * span)
+
+    return replace(product, a=share(product.a, 1), b=share(product.b, 2 if dp.sparsity else 1))
 
 
 def _unpacked(operand: Operand) -> Operand:

@@ -13,7 +13,7 @@ from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.formats.tables import Codebook
 from bittrue.hardware.arithmetic.datapath import Datapath
-from bittrue.hardware.arithmetic.lookup import Pair, is_microscaled
+from bittrue.hardware.arithmetic.lookup import Pair, beside_sparse, is_microscaled
 from bittrue.hardware.arithmetic.product import Operand
 from bittrue.kernels.resident import Resident
 from bittrue.quant.arrays import Array, as_codes, format_of, to_array, to_numpy
@@ -99,12 +99,6 @@ def _own(side: Side, what: str) -> Encoding:
     if (fmt := format_of(held)) is None:
         raise BittrueError(f"{what} has dtype {held.dtype}, which no matrix unit takes; say inputs='int8' or the like.")
     return fmt
-
-
-def beside_sparse(encoding: Encoding) -> Encoding:
-    """An instruction's scale blocks count stored products, so the dense operand's span twice as much of K."""
-    wide = is_microscaled(encoding) and isinstance(encoding, Scheme) and isinstance(encoding.block, int)
-    return encoding.varied(block=2 * encoding.block) if wide else encoding  # type: ignore[union-attr]
 
 
 def sparse_inputs(pair: Pair, a: Side, b: Side) -> tuple[Pair, Pair]:

@@ -57,7 +57,7 @@ def _load(path: Path) -> Gpu:
         top = known_keys(table, ("base", "promote_every", "formats", "schemes", "datapaths", "chip"))
         base, definitions = get_gpu(top.get("base", _BASE)), Definitions(top)
         entries = top.get("datapaths", [])
-        if not isinstance(entries, list) or not (entries or top.keys() & {"promote_every", "chip"}):
+        if not isinstance(entries, list) or not (entries or top.keys() & {"base", "promote_every", "chip"}):
             raise BittrueError("it describes no hardware; add a [[datapaths]] table.")
         every = top.get("promote_every", base.library.promote_every or 0)
         check_count("promote_every", every, 0)

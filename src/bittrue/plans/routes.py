@@ -1,4 +1,4 @@
-"""How a GPU carries out a rule: which operands it takes as they are, and on which datapath."""
+"""How a GPU carries out a rule: which operands it takes as they are, on which datapath, and at which rate."""
 
 from dataclasses import dataclass, replace
 
@@ -6,69 +6,72 @@ from bittrue.base.errors import BittrueError
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format
 from bittrue.formats.schemes import Encoding, Scheme, element_of
-from bittrue.gemm.operands import beside_sparse
 from bittrue.hardware.arithmetic import lookup
-from bittrue.hardware.arithmetic.datapath import Datapath
-from bittrue.hardware.arithmetic.lookup import Pair
+from bittrue.hardware.arithmetic.datapath import ASSUMED, Datapath
+from bittrue.hardware.arithmetic.lookup import Pair, beside_sparse
 from bittrue.hardware.arithmetic.order import Order
-from bittrue.hardware.gpus import Gpu
+from bittrue.plans.units import Hardware
 from bittrue.recipes.recipe import Rule
 
 
 @dataclass(frozen=True)
 class Route:
     stored: Pair  # what the activations and the weights are rounded to
-    inputs: Pair  # what the datapath reads: the same, or those values expanded to the wide format
+    inputs: Pair  # what the datapath reads: the same, or those values expanded to a wide format
     datapath: Datapath | None  # None: the host's float32 matmul
     order: Order
     rounding: str | None
     sparsity: str | None  # that the weights are pruned to
     note: str = ""  # how it departs from the rule
+    unit: str | None = None  # whose rate applies; None if the GPU has no speed figures
+    skips_zeros: bool = False  # so its sparse rate does
+    guess: str = ""  # how that rate was chosen, if the GPU has none for these operands
 
 
-def usual_dtype(gpu: Gpu | None) -> Format:
-    return next(fmt for fmt in (el.BF16, el.FP16, el.FP32) if gpu is None or lookup.supports(gpu, (fmt, fmt)))
+class LackingError(BittrueError):
+    """The GPU cannot multiply these operands. A caller with another remedy to offer may word it anew."""
+
+    pair: Pair
+    sparsity: str | None
 
 
-def route(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Route:
+def route(rule: Rule, gpu: Hardware | None, wide: Format, fallback: bool = False) -> Route:
     stored = rule.activations or wide, rule.weights or wide
     rounding = rule.rounding or ("nearest_away" if stored == (el.TF32, el.TF32) else None)
-    inputs, sparsity, notes = (rule.inputs, rule.inputs) if rule.inputs else stored, rule.sparsity, []
-    if gpu and not rule.inputs and not lookup.supports(gpu, stored):
-        inputs = wide, wide
-        if rule.activations and rule.weights:
+    inputs, pattern, notes = (rule.inputs, rule.inputs) if rule.inputs else stored, rule.sparsity, []
+    if gpu is None:
+        if unused := [key for key in ("accumulate", "instruction", "promote_every") if getattr(rule, key)]:
+            notes.append(f"ideal: the host's float32 matmul has no use for {' and '.join(unused)}")
+    elif not rule.inputs and not gpu.multiplies(stored):
+        inputs = (_expanded(rule, gpu) or wide,) * 2
+        if rule.activations and rule.weights and not _expanded(rule, gpu):
             if not fallback:
-                raise _refusal(gpu, stored, None, "quantise the weights only, as servers do")
+                raise _lacking(gpu, stored, None, "quantise the weights only, as servers do")
             notes.append(f"weight-only: {gpu} has no {rule.weights} instruction")
-            stored, rule = (wide, rule.weights), Rule(sparsity=sparsity)
-    if gpu and sparsity and not lookup.supports(gpu, inputs, sparsity):
+            stored, rule = (wide, rule.weights), weights_only(rule)
+    if gpu and pattern and not gpu.skips_zeros(inputs, pattern):
         if not fallback:
-            raise _refusal(gpu, inputs, sparsity, "multiply the pruned weights as dense ones")
-        notes.append(f"dense: {gpu} has no {sparsity} instruction for {inputs[1]}, so it multiplies the zeros too")
-        sparsity = None
-    dp = lookup.select(gpu, inputs, rule.accumulate, rule.instruction, sparsity) if gpu else None
-    every = rule.promote_every
+            raise _lacking(gpu, inputs, pattern, "multiply the pruned weights as dense ones")
+        notes.append(f"dense: {gpu} has no {pattern} instruction for {inputs[1]}, so it multiplies the zeros too")
+        pattern = None
+    dp, every = _datapath(gpu, inputs, rule, pattern) if gpu else None, rule.promote_every
     if gpu and dp and every is None and all(map(_is_library_fp8, inputs)) and dp.accumulate == el.FP32:
-        every = -(-(gpu.library.promote_every or 0) // dp.k) * dp.k
-    if sparsity and inputs == stored:
+        every = -(-(gpu.gpu.library.promote_every or 0) // dp.k) * dp.k
+    unit, guess = _rate(gpu, inputs, pattern) if gpu and gpu.chip else (None, "")
+    if pattern and inputs == stored and (dp is None or dp.sparsity):
         stored = inputs = beside_sparse(stored[0]), stored[1]
-    return Route(stored, inputs, dp, Order(every or None), rounding, rule.sparsity, "; ".join(notes))
+    order = Order(every or None)
+    return Route(stored, inputs, dp, order, rounding, rule.sparsity, "; ".join(notes), unit, bool(pattern), guess)
 
 
-@dataclass(frozen=True)
-class Routes:
-    """The three products of a layer."""
-
-    rule: Rule  # as far as the GPU follows it
-    forward: Route
-    grad_input: Route  # dY stands where the activations do, here and below
-    grad_weight: Route
+def weights_only(rule: Rule) -> Rule:
+    """What is left of a rule on a GPU that cannot multiply its formats."""
+    arithmetic = dict.fromkeys(("accumulate", "instruction", "promote_every", "grad_input", "grad_weight", "delayed"))
+    return replace(rule, activations=None, static=False, **arithmetic)  # type: ignore[arg-type]
 
 
-def routes(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Routes:
-    forward = route(rule, gpu, wide, fallback)
-    if rule.activations and forward.stored[0] == wide != rule.activations:  # it fell back to the weights only
-        rule = replace(rule, grad_input=None, grad_weight=None, delayed=None)
+def backward_routes(rule: Rule, forward: Route, gpu: Hardware | None, wide: Format, fallback: bool) -> list[Route]:
+    """Of dX and dW. In both, dY stands where the activations do."""
     own = forward.inputs[0]
     if own == forward.inputs[1] and isinstance(own, FloatFormat) and own.bits >= 16:
         wide = own
@@ -76,22 +79,45 @@ def routes(rule: Rule, gpu: Gpu | None, wide: Format, fallback: bool) -> Routes:
         plain = route(replace(rule, sparsity=None, prune=None), gpu, wide, fallback)
     else:
         plain = route(Rule(), None if wide == el.FP32 else gpu, wide, fallback)
-    backward = (
-        route(
-            Rule(each.operand, each.gradients, inputs=rule.inputs, promote_every=each.promote_every),
-            gpu,
-            wide,
-            fallback,
-        )
-        if each
-        else plain
+    rules = (
+        each and Rule(each.operand, each.gradients, inputs=rule.inputs, promote_every=each.promote_every)
         for each in (rule.grad_input, rule.grad_weight)
     )
-    return Routes(rule, forward, *backward)
+    return [route(each, gpu, wide, fallback) if each else plain for each in rules]
 
 
-def _refusal(gpu: Gpu, pair: Pair, sparsity: str | None, instead: str) -> BittrueError:
-    return BittrueError(f"{lookup.refusal(gpu, pair, sparsity)} Or pass fallback=True to {instead}.")
+def _expanded(rule: Rule, gpu: Hardware) -> Format | None:
+    """If a rule names a wide format for one operand, the other is expanded to it, as in weight-only kernels."""
+    named = (side for side in (rule.activations, rule.weights) if isinstance(side, FloatFormat) and side.bits >= 16)
+    found = next(named, None) if rule.activations and rule.weights else None
+    return found if found and gpu.multiplies((found, found)) else None
+
+
+def _datapath(gpu: Hardware, inputs: Pair, rule: Rule, pattern: str | None) -> Datapath:
+    chosen = rule.accumulate or rule.instruction
+    if chosen or lookup.supports(gpu.gpu, inputs, pattern) or not gpu.multiplies(inputs):
+        if not gpu.multiplies(inputs):
+            raise _lacking(gpu, inputs, None, "")
+        return lookup.select(gpu.gpu, inputs, rule.accumulate, rule.instruction, pattern)
+    if not lookup.supports(gpu.gpu, inputs):
+        return gpu.assumed(inputs)
+    known = "it has a sparse rate, and is taken to give the bits of its dense instruction"
+    return lookup.select(gpu.gpu, inputs).known_by(ASSUMED, known)
+
+
+def _rate(gpu: Hardware, inputs: Pair, pattern: str | None) -> tuple[str, str]:
+    if (unit := gpu.unit(inputs)) is None:
+        what, unit = " times ".join(dict.fromkeys(map(str, inputs))), gpu.nearest_unit(inputs)
+        return unit, f"{gpu.chip} has no rate for {what}, so that of {unit} is assumed."
+    if pattern and pattern != gpu.rated_pattern(inputs):
+        return unit, f"{gpu.chip} has no rate for {pattern} sparse {unit}, so the dense one is assumed."
+    return unit, ""
+
+
+def _lacking(gpu: Hardware, pair: Pair, sparsity: str | None, instead: str) -> LackingError:
+    error = LackingError(f"{lookup.refusal(gpu.gpu, pair, sparsity)}{instead and f' Or pass fallback=True to {instead}.'}")
+    error.pair, error.sparsity = pair, sparsity
+    return error
 
 
 def _is_library_fp8(encoding: Encoding) -> bool:

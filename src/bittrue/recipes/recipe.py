@@ -1,28 +1,43 @@
 """A recipe is a list of rules, and the first that matches a product decides its formats."""
 
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from bittrue.base import names
-from bittrue.base.errors import BittrueError, check_flags
+from bittrue.base.errors import BittrueError, check_count, check_flags
+from bittrue.base.files import PathLike, path_of, write_text
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import SCHEMES, Encoding, Scheme
-from bittrue.recipes.training import Backward, Delayed
+from bittrue.formats.schemes import SCHEMES, Encoding, Scheme, get_encoding
+from bittrue.formats.sparsity import get_pattern
+from bittrue.recipes.methods import STAGES, method_named
+from bittrue.recipes.training import ESTIMATORS, Backward, Delayed
 
 # "matmul" is a product of two activations, such as either of attention's.
 OPS = ("linear", "head", "router", "conv", "matmul")
-# The fields of a rule that name a method of calibration, and the methods that each may name.
-METHODS = {"smooth": ("awq", "smoothquant"), "prune": ("wanda", "sparsegpt"), "fit": ("gptq",)}
+CACHES = {fmt.name: fmt for fmt in (el.E4M3, el.E5M2)}
+_WIDE = (el.BF16, el.FP16, el.TF32, el.FP32)
+_ADAPTER = re.compile(r"(^|\.)lora_")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """An operand that is None stays wide."""
+    """The formats of the layers that `match` names. An operand that is None stays wide.
+
+    The fields are the keys of a rule in a recipe file, and take the same names.
+
+    >>> Rule("nvfp4", "nvfp4", match="mlp", fit="gptq").methods
+    ('gptq',)
+    """
 
     weights: Encoding | None = None
     activations: Encoding | None = None
     match: str = "*"
+    _: KW_ONLY
     ops: tuple[str, ...] | None = None
     sparsity: str | None = None  # the weights are pruned to this pattern
     inputs: Format | None = None  # both operands are expanded to this before they are multiplied
@@ -31,9 +46,11 @@ class Rule:
     instruction: str | None = None
     promote_every: int | None = None  # None: as the GPU's library does; 0: never
     static: bool = False  # the activations' per-tensor scale must come from calibration
+    rotate: str | None = None  # how channels are mixed, which spreads outliers
     smooth: str | None = None  # how range moves from the activations' channels into the weights
     prune: str | None = None  # how the weights to drop are chosen; None: by magnitude
     fit: str | None = None  # how the weights are rounded; None: each to its nearest value
+    distil: str | None = None  # how the rounded weights then learn
     # A backward product that is None is wide, and reads its operand as the forward product rounded it.
     grad_input: Backward | None = None
     grad_weight: Backward | None = None
@@ -41,6 +58,16 @@ class Rule:
     estimator: str = "ste"
 
     def __post_init__(self) -> None:
+        for name, read in _READERS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, read(value))
+        for key, name in (("match", self.match), ("instruction", "any" if self.instruction is None else self.instruction)):
+            if not isinstance(name, str) or not name:
+                raise BittrueError(f"{key}={name!r} is not allowed; give a name in quotes.")
+        for key, kind in (("grad_input", Backward), ("grad_weight", Backward), ("delayed", Delayed)):
+            if not isinstance(getattr(self, key), kind | None):
+                raise BittrueError(f"{key} comes from a recipe; load one that has it, and use dataclasses.replace.")
+        check_count("promote_every", 0 if self.promote_every is None else self.promote_every, 0)
         check_flags(self, "static")
         if self.static and not self.has_tensor_scale:
             raise BittrueError(f"{self.activations or 'Wide'} activations have no per-tensor scale; leave static out.")
@@ -61,12 +88,18 @@ class Rule:
         return isinstance(self.activations, Scheme) and self.activations.uses_tensor_amax
 
     @property
-    def methods(self) -> list[str]:
-        return [method for method in (self.smooth, self.prune, self.fit) if method]
+    def methods(self) -> tuple[str, ...]:
+        """In the order that they run."""
+        return tuple(filter(None, (getattr(self, stage) for stage in STAGES)))
 
     def covers(self, module: str, op: str) -> bool:
-        """`match` is a glob for any run of the dotted name. Without `ops`, only linear layers answer to a wildcard."""
+        """`match` is a glob for any run of the dotted name. Without `ops`, only linear layers answer to a wildcard.
+
+        An adapter answers only to a rule that does not match the layer that it adapts.
+        """
         if not names.matches(module, self.match):
+            return False
+        if (adapter := _ADAPTER.search(module)) and names.matches(module[: adapter.start()], self.match):
             return False
         if self.ops is not None:
             return op in self.ops
@@ -76,12 +109,77 @@ class Rule:
         return self.match if self.ops is None else f"{self.match} ({', '.join(self.ops)})"
 
 
+def _operand(given: Encoding | str) -> Encoding | None:
+    if isinstance(given, Encoding):
+        return given
+    return None if names.find(given, {"wide": True}) else get_encoding(given, integers_scaled=True)
+
+
+def _ops(given: object) -> tuple[str, ...]:
+    return tuple(names.choose("op", op, OPS) for op in (given if isinstance(given, list | tuple) else [given]))
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("weights", "activations"), _operand),
+    **dict.fromkeys(("inputs", "accumulate"), el.get_format),
+    **{stage: partial(method_named, stage) for stage in STAGES},
+    "ops": _ops,
+    "sparsity": get_pattern,
+    "rounding": lambda name: names.choose("rounding", name, el.ROUNDINGS[:-1]),
+    "estimator": lambda name: names.choose("estimator", name, ESTIMATORS),
+}
+
+
+def is_adapter(module: str) -> bool:
+    return bool(_ADAPTER.search(module))
+
+
+def wide_format(dtype: object) -> Format:
+    fmt = el.find_format(dtype if isinstance(dtype, Format) else str(dtype).removeprefix("torch."))
+    if fmt is None or fmt not in _WIDE:
+        raise names.unknown("dtype", dtype, (fmt.name for fmt in _WIDE))
+    return fmt
+
+
 @dataclass(frozen=True)
 class Recipe:
+    """Rules in order, of which the first that matches a layer decides it. It may stand wherever a recipe's name does.
+
+    >>> keep_first = Recipe("mine", (Rule(match="layers.0"), *Recipe.load("nvfp4+gptq").rules))
+    >>> [str(rule) for rule in keep_first.rules]
+    ['layers.0', '*']
+    """
+
     name: str
     rules: tuple[Rule, ...]
     dtype: Format | None = None  # of what stays wide; None: the GPU's usual 16-bit format
     kv_cache: Format | None = None  # keys and values are rounded to it, under one static scale each for a layer
+
+    def __post_init__(self) -> None:
+        listed = isinstance(self.rules, list | tuple) and all(isinstance(rule, Rule) for rule in self.rules)
+        if not (isinstance(self.name, str) and listed):
+            raise BittrueError("A recipe takes a name and a list of bt.Rule; for a name or a file, use Recipe.load.")
+        object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "dtype", None if self.dtype is None else wide_format(self.dtype))
+        if self.kv_cache is not None:
+            object.__setattr__(self, "kv_cache", CACHES[names.choose("kv_cache", str(self.kv_cache), CACHES)])
+
+    @staticmethod
+    def load(name_or_path: "Recipe | PathLike") -> "Recipe":
+        """A built-in recipe with any options, or a .toml file.
+
+        >>> str(Recipe.load("fp8+kv8").kv_cache)
+        'e4m3'
+        """
+        from bittrue.recipes.files import get_recipe
+
+        return get_recipe(name_or_path)
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write it as a .toml file, which `load` and every command read. `force` replaces a file."""
+        from bittrue.recipes.writing import recipe_text
+
+        write_text(recipe_path(path), recipe_text(self), force)
 
     @property
     def calibrated_options(self) -> list[str]:
@@ -89,8 +187,24 @@ class Recipe:
         options = [option for rule in self.rules for option in (*rule.methods, *["static"] * rule.static)]
         return list(dict.fromkeys(options + ["kv8"] * (self.kv_cache is not None)))
 
-    def rule_for(self, module: str, op: str) -> Rule | None:
-        return next((rule for rule in self.rules if rule.covers(module, op)), None)
+    @property
+    def uses_data(self) -> bool:
+        """A per-tensor scale of activations is static if there is data, and else live."""
+        return bool(self.calibrated_options) or any(rule.has_tensor_scale for rule in self.rules)
+
+    def rule_for(self, module: str, op: str, path: str | None = None) -> Rule | None:
+        """`path` is the module's name inside any wrappers, which a rule may match too."""
+        spellings = {module, module if path is None else path}
+        return next((rule for rule in self.rules if any(rule.covers(name, op) for name in spellings)), None)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def recipe_path(path: PathLike) -> Path:
+    if not (found := path_of(path)).name.lower().endswith(".toml"):
+        raise BittrueError(f"{path} cannot be a recipe; give the name of a file that ends in .toml.")
+    return found
 
 
 def _both(name: str, encoding: Encoding, dtype: Format | None = None) -> Recipe:

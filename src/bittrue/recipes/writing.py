@@ -1,38 +1,68 @@
-"""A recipe file that gives each layer a recipe by name."""
+"""From a recipe to the table, and the TOML, that `files.py` reads."""
 
-import glob
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from typing import Any
 
-from bittrue.recipes.files import VERSION, get_recipe
-from bittrue.recipes.recipe import Recipe
+import tomlkit
 
-
-def recipe_text(layers: Mapping[str, Sequence[str]], comments: Iterable[str] = ()) -> str:
-    """`layers` has the modules of each recipe. The recipe with the most comes last, and takes all that are left."""
-    *listed, rest = _in_order(layers)
-    lines = [*(f"# {_quoted(comment)[1:-1]}" for comment in comments), f"version = {VERSION}"]
-    for name in listed:
-        matches = (f"    {_quoted(glob.escape(module))}," for module in layers[name])
-        lines += ["", "[[rules]]", f"recipe = {_quoted(name)}", "match = [", *matches, "]"]
-    lines += ["", f"[[rules]]  # every {'other ' * bool(listed)}linear layer", f"recipe = {_quoted(rest)}", ""]
-    return "\n".join(lines)
+from bittrue.formats.definitions import described
+from bittrue.formats.schemes import Encoding
+from bittrue.recipes.files import BACKWARD_OPERANDS, VERSION
+from bittrue.recipes.recipe import RECIPES, Recipe, Rule
+from bittrue.recipes.training import Backward, Delayed
 
 
-def mixed_recipe(name: str, layers: Mapping[str, Sequence[str]]) -> Recipe:
-    """The recipe that `recipe_text` describes."""
-    *listed, rest = _in_order(layers)
-    rules = [
-        replace(get_recipe(each).rules[0], match=glob.escape(module)) for each in listed for module in layers[each]
-    ]
-    return Recipe(name, (*rules, get_recipe(rest).rules[0]))
+def recipe_text(recipe: Recipe, comments: Iterable[str] = ()) -> str:
+    document, table = tomlkit.document(), recipe_table(recipe)
+    for comment in comments:
+        document.add(tomlkit.comment("".join(each if each.isprintable() else ascii(each)[1:-1] for each in comment)))
+    rules = table.pop("rules")
+    document.update({"version": VERSION, **table, "rules": tomlkit.aot()})
+    for rule in rules:
+        document["rules"].append({key: _item(value) for key, value in rule.items()})  # type: ignore[union-attr]
+    return tomlkit.dumps(document)
 
 
-def _in_order(layers: Mapping[str, Sequence[str]]) -> list[str]:
-    return sorted(layers, key=lambda name: len(layers[name]))
+def _item(value: Any) -> Any:
+    """Each key of a rule takes one line, but for a long list of names."""
+    if isinstance(value, dict):
+        (table := tomlkit.inline_table()).update({key: _item(inner) for key, inner in value.items()})
+        return table
+    long = isinstance(value, list) and isinstance(value[0], str) and len(str(value)) > 80
+    return tomlkit.item(value).multiline(True) if long else value
 
 
-def _quoted(text: str) -> str:
-    """JSON's strings are TOML's, but for one control character."""
-    return json.dumps(text.encode("utf-8", "replace").decode(), ensure_ascii=False).replace("\x7f", "\\u007f")
+def recipe_table(recipe: Recipe) -> dict[str, Any]:
+    """Neighbouring rules that differ only in what they match become one."""
+    rules = []
+    for rule, alike in itertools.groupby(recipe.rules or [Rule()], lambda rule: replace(rule, match="*")):
+        matches = [each.match for each in alike]
+        rules.append(rule_table(rule) | ({} if matches == ["*"] else {"match": matches}))
+    top = {"dtype": recipe.dtype, "kv_cache": recipe.kv_cache}
+    return {key: fmt.name for key, fmt in top.items() if fmt} | {"rules": rules}
+
+
+def rule_table(rule: Rule) -> dict[str, Any]:
+    """It starts from the built-in recipe that says the most of it."""
+    own = _settings(rule)
+    bases = {name: _settings(recipe.rules[0]) for name, recipe in RECIPES.items()}
+    fitting = [name for name, base in bases.items() if base.items() <= own.items()]
+    start = max(fitting, key=lambda name: len(bases[name]), default="")
+    rest = {key: _plain(key, value) for key, value in own.items() if key not in bases.get(start, ())}
+    return ({"recipe": start} if start else {}) | rest
+
+
+def _settings(record: Rule | Backward) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in fields(Rule if isinstance(record, Rule) else Backward))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, Backward):
+        named = {BACKWARD_OPERANDS[key] if name == "operand" else name: each for name, each in _settings(value).items()}
+        return {name: _plain(name, each) for name, each in named.items()}
+    if isinstance(value, Delayed):
+        return asdict(value)
+    return described(value) if isinstance(value, Encoding) else list(value) if isinstance(value, tuple) else value

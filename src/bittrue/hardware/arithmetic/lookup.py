@@ -51,6 +51,12 @@ def applies_scales(dp: Datapath, encoding: Encoding) -> bool:
     return isinstance(encoding, Scheme) and (encoding.scale, encoding.block) == (dp.scale, dp.block)
 
 
+def beside_sparse(encoding: Encoding) -> Encoding:
+    """An instruction's scale blocks count stored products, so the dense operand's span twice as much of K."""
+    wide = is_microscaled(encoding) and isinstance(encoding, Scheme) and isinstance(encoding.block, int)
+    return encoding.varied(block=2 * encoding.block) if wide else encoding  # type: ignore[union-attr]
+
+
 def usual_pattern(encoding: Encoding) -> str:
     """The sparsity that the fastest instruction for an operand reads."""
     element = element_of(encoding)

@@ -1,6 +1,7 @@
 """From a function that writes code to machine code that can be called."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
@@ -20,6 +21,8 @@ Writer = Callable[..., None]  # takes a Code, then the records that it is specia
 Argument = int | NDArray[Any] | None
 
 _LOCK = threading.Lock()  # LLVM's context is not thread-safe
+if hasattr(os, "register_at_fork"):  # A fork waits for a build to end, since its thread would not go on in the child.
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 class Kernel:

@@ -1,0 +1,63 @@
+"""What every library's quantization_config says: the formats, the layers that stay wide, and the cache."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bittrue.base import names
+from bittrue.base.errors import BittrueError
+from bittrue.base.registry import Registry
+from bittrue.formats.elements import Format
+from bittrue.recipes.recipe import Rule
+
+_WIDE_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+
+
+class Config:
+    """Making one checks the table, before any weight is fetched. Names are as the checkpoint spells them."""
+
+    dialect = ""  # which reads its tensors
+    rule: Rule | None = None  # of every quantised layer, where they are alike
+    kv_cache: Format | None = None
+    scales_follow_dtype = False  # Float scales are stored in the model's dtype, and not in float32.
+
+    def __init__(self, table: Mapping[str, Any]) -> None:
+        table = table.get("quantization") or table
+        lists = {key: table.get(key) or [] for key in _WIDE_LISTS}
+        if odd := [key for key, entries in lists.items() if not isinstance(entries, list | tuple)]:
+            raise BittrueError(f"{odd[0]}={lists[odd[0]]!r} is not allowed; give a list.")
+        self.wide = [str(entry) for entries in lists.values() for entry in entries]
+
+    def ignores(self, name: str) -> bool:
+        return any(re.match(each[3:], name) if each[:3] == "re:" else names.matches(name, each) for each in self.wide)
+
+    def rule_of(self, name: str) -> Rule | None:
+        """The formats of a matrix that has scales."""
+        return self.rule
+
+    def covers(self, name: str, role: str) -> bool:
+        """Whether such a layer is quantised unless it is listed as wide."""
+        return role == "linear"
+
+
+CONFIGS = Registry[Callable[[Mapping[str, Any]], Config]](
+    "configs",
+    "quant_method",
+    {
+        "compressed-tensors": "bittrue.plans.configs.compressed_tensors:CompressedTensors",
+        "modelopt": "bittrue.plans.configs.modelopt:ModelOpt",
+        "fp8": "bittrue.plans.configs.fp8:FineGrainedFp8",
+        "mxfp4": "bittrue.plans.configs.mxfp4:GptOss",
+    },
+)
+
+
+def read_config(table: Mapping[str, Any]) -> Config:
+    method = table.get("quant_method") or (table.get("producer") or {}).get("name")
+    if CONFIGS.find(method) is None:
+        raise unknown("quant_method", method, f"one of {', '.join(CONFIGS.names())}, or the model that it was made from")
+    return CONFIGS[method](table)
+
+
+def unknown(what: str, value: object, known: str) -> BittrueError:
+    return BittrueError(f"its {what} is {value!r}, which bittrue cannot read; give a checkpoint with {known}.")

@@ -1,0 +1,191 @@
+"""A recipe, resolved for one model on one GPU. Nothing else matches a rule to a layer."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from bittrue.base.results import digest
+from bittrue.formats import elements as el
+from bittrue.formats.elements import Format
+from bittrue.hardware.devices import GpuLike
+from bittrue.hardware.gpus import IDEAL
+from bittrue.plans.configs.config import Config
+from bittrue.plans.decision import WIDE, Decision, decision_for
+from bittrue.plans.sizes import SCALE_BYTES
+from bittrue.plans.structure.layers import Structure
+from bittrue.plans.units import Hardware, hardware
+from bittrue.recipes.recipe import Recipe, Rule
+
+_DIGEST_LENGTH = 16  # hexadecimal digits
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """What each layer of a model stores, and how a GPU multiplies it.
+
+    >>> import torch, bittrue as bt
+    >>> plan = bt.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)), "mxfp4", gpu="b200").plan
+    >>> str(plan.layers["0"].weights), plan.bits_per_weight, len(plan.digest)
+    ('mxfp4', 4.25, 16)
+    """
+
+    recipe: Recipe
+    structure: Structure
+    hardware: Hardware | None
+    fallback: bool
+    asked_dtype: Format | None  # in place of the recipe's
+    calibrated: bool  # there is data, so any per-tensor scale of activations is static
+    fixed: Mapping[str, Rule] = field(default_factory=dict)  # by layer: a rule that holds whatever the recipe says
+    stored: Config | None = None  # of the checkpoint that it was read from
+
+    def __post_init__(self) -> None:
+        for rule in (None, *self.recipe.rules, *self.fixed.values()):  # so that a refusal comes before any work
+            self.decision(rule)
+
+    @property
+    def name(self) -> str:
+        return self.recipe.name
+
+    @property
+    def gpu(self) -> str:
+        return self.hardware.name if self.hardware else IDEAL
+
+    @property
+    def kv_cache(self) -> Format | None:
+        return self.recipe.kv_cache
+
+    @cached_property
+    def chosen_dtype(self) -> Format | None:
+        """None leaves the wide format to the GPU, or to a 16-bit model."""
+        own, gpu = self.recipe.dtype, self.hardware
+        lacking = self.fallback and own and gpu and not gpu.multiplies((own, own))
+        return self.asked_dtype or (None if lacking else own)
+
+    @cached_property
+    def dtype(self) -> Format:
+        """The format of what stays wide."""
+        return self.chosen_dtype or (self.hardware.usual_dtype if self.hardware else el.BF16)
+
+    @property
+    def layers(self) -> Mapping[str, Decision]:
+        """By module name, wide layers included."""
+        return MappingProxyType(self._layers)
+
+    @cached_property
+    def _layers(self) -> dict[str, Decision]:
+        return {name: self.decide(name, layer.role) for name, layer in self.structure.layers.items()}
+
+    @cached_property
+    def attention(self) -> dict[str, Decision]:
+        """Of the products of two activations in each attention module."""
+        return {name: self.decide(name, "matmul") for name in self.structure.attention}
+
+    @cached_property
+    def digest(self) -> str:
+        """Of what each quantised layer and the KV cache store. It names no GPU, wide format, recipe or value."""
+        decisions = {**self._layers, **{f"{name}:matmul": each for name, each in self.attention.items()}}
+        narrow = sorted((name, each.storage) for name, each in decisions.items() if each.quantized)
+        return digest(narrow, self.kv_cache and self.kv_cache.name)[:_DIGEST_LENGTH]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Of the whole model as it is stored, with what is wide in the wide format."""
+        layers = self.structure.layers
+        matrices = sum(each.stored_bytes(matrix) for name, each in self._layers.items() for matrix in layers[name].matrices)
+        cache = 2 * SCALE_BYTES * len(self.structure.attention) * bool(self.kv_cache)
+        return matrices + cache + self.structure.others * (2 if self.dtype.bits == 16 else 4)
+
+    @cached_property
+    def bits_per_weight(self) -> float:
+        """Of the linear layers that the task runs, scales included."""
+        running = [layer for name, layer in self.structure.layers.items() if name not in self.structure.idle]
+        layers = [layer for layer in running if layer.role == "linear"] or running
+        stored = sum(self._layers[layer.name].weight_bytes(matrix) for layer in layers for matrix in layer.matrices)
+        return 8 * stored / max(1, sum(matrix.elements for layer in layers for matrix in layer.matrices))
+
+    @property
+    def needs_data(self) -> list[str]:
+        """The options that cannot do without calibration."""
+        return self.recipe.calibrated_options
+
+    @property
+    def uses_data(self) -> bool:
+        return self.recipe.uses_data
+
+    def origin(self, module: str, role: str) -> Rule | None:
+        """The rule of the recipe that decides such a product."""
+        if module in self.structure.idle:
+            return None
+        return self.recipe.rule_for(module, role, self.structure.modules.get(module, module))
+
+    def rule(self, module: str, role: str) -> Rule | None:
+        """For any product of any module. It is what is asked of the GPU, which may follow only part of it."""
+        if role != "matmul" and module in self.fixed:
+            return self.fixed[module]
+        rule = self.origin(module, role)
+        if rule and rule.has_tensor_scale and not rule.delayed:
+            return replace(rule, static=role != "matmul" and (rule.static or self.calibrated))
+        return rule
+
+    def decide(self, module: str, role: str, wide: Format | None = None) -> Decision:
+        return self.decision(self.rule(module, role), wide)
+
+    def decision(self, rule: Rule | None, wide: Format | None = None) -> Decision:
+        return decision_for(rule, self.hardware, wide or self.dtype, self.fallback)
+
+    def on(self, gpu: Hardware | GpuLike | None, fallback: bool = False, dtype: Format | None = None) -> "Plan":
+        return replace(self, hardware=hardware(gpu), fallback=fallback, asked_dtype=dtype or self.asked_dtype)
+
+    def amended(self, rules: Mapping[str, Rule]) -> "Plan":
+        return replace(self, fixed={**self.fixed, **rules}) if rules else self
+
+    def idle_rules(self, used: Collection[Rule | None] | None = None) -> dict[Rule, str]:
+        """A sentence for each rule that decided no product; or, without `used`, that decides no listed layer."""
+        rules, known = self.recipe.rules, list(self.structure.modules or self.structure.layers)
+        if used is None:
+            used = {self.origin(name, layer.role) for name, layer in self.structure.layers.items()}
+            used |= {rule for rule in rules if "matmul" in (rule.ops or ())}
+        found = {}
+        # A rule that gives every layer the wide format holds even in a model with no linear layer.
+        for rule in (r for r in rules if r not in used and (r.match, r.ops, r.weights) != ("*", None, self.dtype)):
+            tails = {".".join(name.split(".")[-rule.match.count(".") - 1 :]): name for name in reversed(known)}
+            close = [tails[tail] for tail in difflib.get_close_matches(rule.match, tails, cutoff=0.4)]
+            nearest = f" The nearest modules: {', '.join(close)}." if close else ""
+            found[rule] = (
+                f"The rule {str(rule)!r} of {self.name} matched no product.{nearest} An earlier rule wins, and "
+                "a wildcard covers only linear layers unless the rule lists its ops."
+            )
+        return found
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and (self.digest, self._layers) == (other.digest, other._layers)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self
+
+    def __repr__(self) -> str:
+        narrow = sum(each.quantized for each in self._layers.values())
+        return f"Plan({self.name} on {self.gpu}, {narrow} of {len(self._layers)} layers quantised, {self.digest})"
+
+
+def resolve(
+    recipe: Recipe,
+    structure: Structure,
+    gpu: Hardware | GpuLike | None,
+    fallback: bool = False,
+    *,
+    dtype: Format | None = None,
+    calibrated: bool = True,
+) -> Plan:
+    """With `fallback`, a format that the GPU lacks serves for the weights only, and is not refused."""
+    return Plan(recipe, structure, hardware(gpu), fallback, dtype, calibrated)
+
+
+def as_wide(names: Collection[str]) -> dict[str, Rule]:
+    return dict.fromkeys(names, WIDE)

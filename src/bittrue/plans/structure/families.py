@@ -1,0 +1,121 @@
+"""How each family of decoders names and sizes its parts, as transformers builds it. A test holds the two equal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Flag = bool | str  # or the key of the configuration that says
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults are Mistral's. Names are within a block."""
+
+    blocks: str = "model.layers"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one for all three
+    out: str = "o_proj"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    router: str = "mlp.gate"
+    transposed: bool = False  # the weights, or where it has any its experts, are held as [in, out]
+    qkv_bias: Flag = False
+    out_bias: Flag = False
+    mlp_bias: Flag = False
+    head_bias: bool = False
+    router_bias: bool = False
+    expert_bias: bool = False
+    norms: int = 2  # in a block
+    norm_vectors: int = 1  # in each: a weight, and perhaps a bias
+    qk_norm: str = ""  # over a "head", or the "whole" projection
+    sinks: bool = False
+    spare_positions: int | None = None  # rows beyond the longest window, where positions are learned
+    window_period: int = 0  # the last layer of each period has no window
+    text: str = ""  # the key of the language model's configuration, in a multimodal one
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of keys that a config.json may leave out
+
+
+_TIED = {"tie_word_embeddings": True}
+_BIASED = Family(qkv_bias="attention_bias", out_bias="attention_bias")
+_LLAMA = replace(_BIASED, mlp_bias="mlp_bias")
+_GEMMA = replace(_BIASED, defaults=_TIED | {"head_dim": 256})
+_GEMMA_3 = replace(
+    _GEMMA,
+    norms=4,
+    qk_norm="head",
+    window_period=6,
+    defaults={**_GEMMA.defaults, "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4},
+)
+_QWEN = {"use_sliding_window": False}
+_DEEPSEEK_3 = replace(_BIASED, router_bias=True)
+_LAYER_NORMS = Family(qkv_bias=True, out_bias=True, mlp_bias=True, norm_vectors=2)
+_FC = {"up": ("mlp.c_fc",), "down": "mlp.c_proj"}
+
+
+def _with_biases(key: str, **fields: Any) -> Family:
+    return replace(_LAYER_NORMS, qkv_bias=key, out_bias=key, mlp_bias=key, defaults=_TIED | {key: True}, **fields)
+
+
+def _like_gpt(**fields: Any) -> Family:
+    return replace(_LAYER_NORMS, **fields)
+
+
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": Family(),
+    "ministral": Family(),
+    "mixtral": Family(),
+    "qwen2": Family(qkv_bias=True, defaults=_QWEN),
+    "qwen2_moe": Family(qkv_bias="qkv_bias", defaults=_QWEN | {"qkv_bias": True}),
+    "qwen3": replace(_BIASED, qk_norm="head", defaults=_QWEN | {"head_dim": 128}),
+    "qwen3_moe": replace(_BIASED, qk_norm="head", defaults=_QWEN),
+    "gpt_oss": replace(
+        _BIASED,
+        router="mlp.router",
+        transposed=True,
+        router_bias=True,
+        expert_bias=True,
+        sinks=True,
+        window_period=2,
+        defaults={"attention_bias": True, "head_dim": 64},
+    ),
+    "deepseek_v2": _LLAMA,
+    "deepseek_v3": _DEEPSEEK_3,
+    "kimi_k2": _DEEPSEEK_3,
+    "gemma": _GEMMA,
+    "gemma2": replace(_GEMMA, norms=4, window_period=2),
+    "gemma3_text": _GEMMA_3,
+    "gemma3": replace(_GEMMA_3, blocks="model.language_model.layers", text="text_config"),
+    "phi3": Family(qkv=("qkv_proj",), up=("mlp.gate_up_proj",)),
+    "granite": _LLAMA,
+    "olmo": replace(_BIASED, norm_vectors=0),
+    "olmo2": replace(_BIASED, qk_norm="whole"),
+    "olmoe": replace(_BIASED, qk_norm="whole"),
+    "smollm3": replace(_LLAMA, defaults=_TIED),
+    "gpt2": _like_gpt(
+        blocks="transformer.h",
+        attention="attn",
+        qkv=("c_attn",),
+        out="c_proj",
+        **_FC,
+        transposed=True,
+        spare_positions=0,
+        defaults=_TIED | {"n_positions": 1024},
+    ),
+    "gpt_neox": _like_gpt(
+        blocks="gpt_neox.layers",
+        attention="attention",
+        qkv=("query_key_value",),
+        out="dense",
+        up=("mlp.dense_h_to_4h",),
+        down="mlp.dense_4h_to_h",
+        qkv_bias="attention_bias",
+        out_bias="attention_bias",
+        defaults={"attention_bias": True},
+    ),
+    "opt": _with_biases(
+        "enable_bias", blocks="model.decoder.layers", out="out_proj", up=("fc1",), down="fc2", spare_positions=2
+    ),
+    "phi": _like_gpt(out="dense", up=("mlp.fc1",), down="mlp.fc2", head_bias=True, norms=1),
+    "starcoder2": _with_biases("use_bias", **_FC),
+}
