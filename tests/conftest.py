@@ -5,11 +5,9 @@ import sys
 import pytest
 import torch
 
-from bittrue import cli
+from bittrue.base import cache
 from bittrue.kernels import device
 from bittrue.kernels.llvm.target import targets
-from bittrue.tasks.data.text import EVALUATION
-from bittrue.workflows.runs.store import Store
 from tests.support.places import SHARED
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
@@ -50,6 +48,7 @@ def folder(tmp_path_factory):
     import tokenizers
     import transformers as hf
 
+    from bittrue.tasks.data.text import EVALUATION
     from tests.support.checkpoints import SIZES
 
     path = tmp_path_factory.mktemp("model")
@@ -67,10 +66,11 @@ def run(monkeypatch, capsys):
 
     The store starts empty unless `resume` is set, so that no result stands in for the work that a test means to see.
     """
+    from bittrue import cli
 
     def call(*arguments, status=0, resume=False):
         if not resume:
-            shutil.rmtree(Store().folder, ignore_errors=True)
+            shutil.rmtree(cache.folder() / "results", ignore_errors=True)
         monkeypatch.setattr(sys, "argv", ["bittrue", *map(str, arguments)])
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:

@@ -36,7 +36,9 @@ def writable_file(given: PathLike, force: bool, inputs: Iterable[object] = ()) -
     if path.exists() and not path.is_file():
         raise BittrueError(f"{path} is a {'folder' if path.is_dir() else 'device or pipe'}; give the name of a file.")
     for source in _existing(inputs) if target.exists() else ():
-        if target.samefile(source) or (source in (path.parent.resolve(), target.parent) and path.suffix not in _OUTPUTS):
+        if target.samefile(source) or (
+            source in (path.parent.resolve(), target.parent) and path.suffix not in _OUTPUTS
+        ):
             raise BittrueError(f"{path} is this command's own input; choose another name.")
     if target.exists() and not force:
         raise BittrueError(

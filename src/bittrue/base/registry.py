@@ -21,9 +21,10 @@ class Registry(Generic[T]):
     def register(self, name: str, entry: T | str) -> None:
         if not (isinstance(name, str) and name and "+" not in name):
             raise BittrueError(f"{name!r} cannot name a {self._what}; give a word.")
-        if names.find(name, self._entries) not in (None, entry):
+        if (taken := names.find(name, self._entries)) is None:
+            self._entries[name] = entry
+        elif taken != entry:
             raise BittrueError(f"There is a {self._what} named {name!r} already; rename or remove the plug-in.")
-        self._entries[name] = entry
 
     def names(self) -> list[str]:
         """In the order that they were registered."""

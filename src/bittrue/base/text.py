@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
@@ -9,13 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-import chardet
-
 from bittrue.base import names
 from bittrue.base.errors import BittrueError, check_count
 from bittrue.base.files import path_of
 
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
+_ENCODINGS = (
+    "ascii",
+    "cp1252",
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{order}" for n in (16, 32) for order in ("", "-le", "-be")),
+)
 _HEAD = 8 << 20  # bytes that an encoding is told from
 _LARGEST_JSON = 64 << 20  # characters; an index of 100,000 tensors has a sixth of that
 _LARGEST_TOML = 4 << 20  # characters
@@ -23,8 +28,11 @@ _LARGEST_TOML = 4 << 20  # characters
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    import chardet  # Most runs read no text, and it takes a tenth of a second to import.
+
     try:
-        with io.BufferedReader(io.FileIO(path_of(path)), _HEAD) as raw:
+        # The extra byte shows chardet that the file goes on, so that a character cut in two is no error.
+        with io.BufferedReader(io.FileIO(path_of(path)), _HEAD + 1) as raw:
             found = chardet.detect(raw.peek(), max_bytes=_HEAD, include_encodings=_ENCODINGS, no_match_encoding=None)
             if (encoding := found["encoding"]) is None:
                 raise BittrueError(f"{path} holds binary data, or text in an unknown encoding; save it as UTF-8.")
@@ -50,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_toml_path(name: object) -> bool:
-    return isinstance(name, Path) or (isinstance(name, str) and name.lower().endswith(".toml"))
+    return isinstance(name, os.PathLike) or (isinstance(name, str) and name.lower().endswith(".toml"))
 
 
 @contextmanager

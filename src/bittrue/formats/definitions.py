@@ -83,8 +83,11 @@ def described(encoding: Encoding, named: bool = True) -> Any:
     """A name or a table that `Definitions.encoding` reads. Without `named`, equal encodings give the same."""
     if isinstance(encoding, FloatFormat) and (known := [fmt for fmt in el.FORMATS.values() if fmt == encoding]):
         return known[0].name
-    if named and SCHEMES.get(encoding.name) == encoding:
-        return encoding.name
+    if named and isinstance(encoding, Scheme) and (base := SCHEMES.get(encoding.name)):
+        changes = vars(encoding).items() - vars(base).items()
+        if dict(changes).keys() <= {"clip", "scale_rule"}:
+            bare = not changes and base.name not in ("int8", "int4")  # As a scale, these names mean the formats.
+            return base.name if bare else {"scheme": base.name, **dict(sorted(changes))}
     table = {}
     for field in fields(encoding):
         value = getattr(encoding, field.name)

@@ -40,7 +40,7 @@ def real_gpu(gpu: GpuLike) -> Gpu:
         return _extended(base, "your datapath", [_instruction(gpu, gpu.inputs)], None)
     if is_ideal(gpu):
         raise BittrueError("gpu='ideal' is the host's float32 matmul, and has no instructions; name a GPU.")
-    return _load(Path(str(gpu))) if is_toml_path(gpu) else get_gpu(gpu)  # type: ignore[arg-type]
+    return _load(Path(gpu)) if is_toml_path(gpu) else get_gpu(gpu)  # type: ignore[arg-type]
 
 
 def _instruction(dp: Datapath, types: tuple[Format, ...]) -> Instruction:

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.base import names
-from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError, warn
+from bittrue.base.files import PathLike
 from bittrue.base.text import is_toml_path, known_keys, located, read_toml
 from bittrue.formats import elements as el
 from bittrue.formats.definitions import Definitions, arguments_of
-from bittrue.formats.elements import Format
 from bittrue.formats.schemes import CLIPS, Encoding, Scheme, get_encoding, get_scheme
-from bittrue.formats.sparsity import GROUPS, get_pattern
-from bittrue.recipes.recipe import RECIPES, Recipe, Rule
+from bittrue.formats.sparsity import GROUPS
 from bittrue.recipes.methods import METHODS, stage_of
-from bittrue.base.files import PathLike
+from bittrue.recipes.recipe import RECIPES, Recipe, Rule
 from bittrue.recipes.training import ESTIMATORS, Backward, Delayed
 
 VERSION = 1
@@ -70,6 +69,8 @@ def _with_option(rule: Rule, option: str) -> Rule:
     if option in CLIPS:
         if not isinstance(rule.weights, Scheme):
             raise BittrueError(f"{rule.weights} has no scales, so +{option} has nothing to choose; leave it out.")
+        if rule.weights.clip not in ("max", option):
+            warn(f"+{option} takes the place of +{rule.weights.clip} for the weights.")
         # Only Four over Six is cheap enough for a GPU to apply to activations as they come.
         activations = live.varied(clip=option) if live and option.startswith("four") else rule.activations
         return replace(rule, weights=rule.weights.varied(clip=option), activations=activations)

@@ -59,11 +59,8 @@ class Rule:
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None or getattr(Rule, name) is not None:
                 object.__setattr__(self, name, read(value))
-        for key, name in (("match", self.match), ("instruction", "any" if self.instruction is None else self.instruction)):
-            if not isinstance(name, str) or not name:
-                raise BittrueError(f"{key}={name!r} is not allowed; give a name in quotes.")
         for key, kind in (("grad_input", Backward), ("grad_weight", Backward), ("delayed", Delayed)):
             if not isinstance(getattr(self, key), kind | None):
                 raise BittrueError(f"{key} comes from a recipe; load one that has it, and use dataclasses.replace.")
@@ -119,10 +116,17 @@ def _ops(given: object) -> tuple[str, ...]:
     return tuple(names.choose("op", op, OPS) for op in (given if isinstance(given, list | tuple) else [given]))
 
 
+def _name(key: str, given: object) -> str:
+    if not isinstance(given, str) or not given:
+        raise BittrueError(f"{key}={given!r} is not allowed; give a name in quotes.")
+    return given
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("weights", "activations"), _operand),
     **dict.fromkeys(("inputs", "accumulate"), el.get_format),
     **{stage: partial(method_named, stage) for stage in STAGES},
+    **{key: partial(_name, key) for key in ("match", "instruction")},
     "ops": _ops,
     "sparsity": get_pattern,
     "rounding": lambda name: names.choose("rounding", name, el.ROUNDINGS[:-1]),
@@ -176,7 +180,14 @@ class Recipe:
         return get_recipe(name_or_path)
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
-        """Write it as a .toml file, which `load` and every command read. `force` replaces a file."""
+        """Write it as a .toml file, which `load` and every command read. `force` replaces a file.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Recipe.load("fp8+2:4").save(f"{folder}/sparse.toml")
+        ...     Recipe.load(f"{folder}/sparse.toml").rules[0].sparsity
+        '2:4'
+        """
         from bittrue.recipes.writing import recipe_text
 
         write_text(recipe_path(path), recipe_text(self), force)

@@ -18,10 +18,11 @@ def recipe_text(recipe: Recipe, comments: Iterable[str] = ()) -> str:
     document, table = tomlkit.document(), recipe_table(recipe)
     for comment in comments:
         document.add(tomlkit.comment("".join(each if each.isprintable() else ascii(each)[1:-1] for each in comment)))
-    rules = table.pop("rules")
-    document.update({"version": VERSION, **table, "rules": tomlkit.aot()})
-    for rule in rules:
-        document["rules"].append({key: _item(value) for key, value in rule.items()})  # type: ignore[union-attr]
+    rules = tomlkit.aot()
+    for rule in table.pop("rules"):
+        rules.append({key: _item(value) for key, value in rule.items()})
+    document.update({"version": VERSION, **table})
+    document.append("rules", rules)
     return tomlkit.dumps(document)
 
 
@@ -30,7 +31,7 @@ def _item(value: Any) -> Any:
     if isinstance(value, dict):
         (table := tomlkit.inline_table()).update({key: _item(inner) for key, inner in value.items()})
         return table
-    long = isinstance(value, list) and isinstance(value[0], str) and len(str(value)) > 80
+    long = isinstance(value, list) and len(str(value)) > 80 and isinstance(value[0], str)
     return tomlkit.item(value).multiline(True) if long else value
 
 
