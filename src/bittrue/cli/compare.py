@@ -8,7 +8,8 @@ import typer
 from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, Stored, Stream, TrustRemoteCode, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.devices import get_device
-from bittrue.recipes.files import get_recipe, wide_format
+from bittrue.recipes.files import get_recipe
+from bittrue.recipes.recipe import wide_format
 from bittrue.report.comparison import print_comparison
 from bittrue.report.output import progress_bar
 from bittrue.workflows.runs.workers import together

@@ -8,7 +8,8 @@ from bittrue.base.errors import BittrueError, check_count
 from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, TrustRemoteCode
 from bittrue.cli.options import Json, listed
 from bittrue.hardware.devices import get_device
-from bittrue.recipes.files import get_recipe, wide_format
+from bittrue.recipes.files import get_recipe
+from bittrue.recipes.recipe import wide_format
 from bittrue.report.generation import print_generation
 from bittrue.report.output import print_json, progress_bar
 

@@ -1,14 +1,16 @@
 """What several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from bittrue.base import results
 from bittrue.base.errors import BittrueError, check_count
-from bittrue.base.text import check_writable, write_text
+from bittrue.base.files import writable_file, write_text
+from bittrue.base.results import Result
 from bittrue.report.output import print_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for programs, not a table.")]
@@ -16,26 +18,30 @@ Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a pa
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists.")]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Output:
-    """Where a result goes. Make it before the work, so that a file that cannot be written is refused at once."""
+    """Where a result goes. Make it before the work, so that a file that cannot be written is refused at once.
+
+    `inputs` are the names and paths that the command was given. Not even --force replaces one of them.
+    """
 
     as_json: bool
     html: Path | None = None
     force: bool = False
+    inputs: Collection[object] = ()
 
     def __post_init__(self) -> None:
         if self.html:
-            self.html = self.html.expanduser()
-            check_writable(self.html, self.force)
+            writable_file(self.html, self.force, self.inputs)
 
-    def give(self, title: str, result: dict[str, Any], show: Callable[[Any], None], chart: str) -> None:
-        """`show` prints the tables, and `chart` names a function of report.charts."""
-        (print_json if self.as_json else show)(result)
-        if self.html:
+    def give(self, title: str, result: Result | dict[str, Any], show: Callable[[Any], None], chart: str) -> None:
+        """`show` prints the tables, and `chart` names a function of report.charts. Both get plain data."""
+        data = results.as_json(result, finite=False)
+        if self.html:  # first, so that a closed pipe loses no page, and a refusal follows no result
             from bittrue.report.page import page
 
-            write_text(self.html, page(title, result, show, chart), self.force)
+            write_text(self.html, page(title, data, show, chart), self.force)
+        (print_json if self.as_json else show)(data)
 
 
 def listed(option: str, given: list[str]) -> list[str]:

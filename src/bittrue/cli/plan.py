@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from bittrue.base.errors import BittrueError
-from bittrue.base.text import check_writable, is_toml_path, write_text
+from bittrue.base.files import writable_file, write_text
+from bittrue.base.text import is_toml_path
 from bittrue.cli.model_options import Device, Stored, TrustRemoteCode, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.chips.lookup import get_chip
@@ -53,7 +54,7 @@ def plan(
         if not is_toml_path(str(output)):
             raise BittrueError(f"{output} cannot be a recipe; give -o the name of a file that ends in .toml.")
         if not team.rank:
-            check_writable(output, force)
+            writable_file(output, force)
             outlet = Output(as_json, html, force)
 
         from bittrue.models import sources as loading

@@ -2,17 +2,16 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from bittrue.base.errors import BittrueError
-from bittrue.base.text import write_text
+from bittrue.base.files import PathLike, write_text
 from bittrue.nn.run import Run
 from bittrue.report.output import print_table, say
 from bittrue.report.page import page
 
 
-def write_health(run: Run, path: str | Path, *, force: bool = False) -> None:
+def write_health(run: Run, path: PathLike, *, force: bool = False) -> None:
     """Each operand's amax, shares flushed and saturated, and SQNR over the steps. `force` replaces a file."""
     if not (isinstance(run, Run) and run.health):
         raise BittrueError("There are no readings; give the run of emulate(..., health=1), after a backward pass.")
@@ -21,7 +20,7 @@ def write_health(run: Run, path: str | Path, *, force: bool = False) -> None:
         series[reading.layer or "model", reading.product, reading.operand].append(reading)
     result = {"series": series, "widened": run.widened, "evidence": run.evidence}
     text = page(f"Health of training in {run.training.recipe}", result, _show, "health", command=False)
-    write_text(Path(path).expanduser(), text, force)
+    write_text(path, text, force)
 
 
 def _show(result: dict[str, Any]) -> None:
