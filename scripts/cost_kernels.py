@@ -14,13 +14,14 @@ from bittrue.cost.operators import collectives
 from bittrue.cost.operators.attention import AttentionKernel, Heads, attention_kernel, attention_times
 from bittrue.cost.operators.experts import Experts, expert_times
 from bittrue.cost.operators.gemm import gemm_bytes, gemm_times
-from bittrue.cost.operators.operands import Operands, operands_for, operands_of_layer
+from bittrue.cost.operators.operands import Operands, operands_for
 from bittrue.cost.operators.power import power_share
+from bittrue.cost.plans import chip_of, lone_decision, priceable
 from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.chips.rates import Chip
 from bittrue.recipes.files import get_recipe
-from bittrue.recipes.recipe import Rule
+from bittrue.recipes.recipe import Recipe, Rule
 
 Row = dict[str, str]
 Columns = dict[str, Number]
@@ -63,10 +64,12 @@ def grouped(rows: list[Row], key: Callable[[Row], tuple], shape: str, results: s
 
 
 def _operands(row: Row) -> tuple[Chip, Operands]:
-    chip = get_chip(row["gpu"])
-    if row["dtype"].endswith("_mxfp4"):
-        return chip, operands_for(chip, Rule(SCHEMES["mxfp4"], SCHEMES["mxfp8"] if "a8" in row["dtype"] else None))
-    return chip, operands_of_layer(chip, get_recipe(row["dtype"]), "linear")
+    name, chip = row["dtype"], chip_of(gpu := priceable(row["gpu"]))
+    if name.endswith("_mxfp4"):
+        recipe = Recipe(name, (Rule(SCHEMES["mxfp4"], SCHEMES["mxfp8"] if "a8" in name else None),))
+    else:
+        recipe = get_recipe(name)
+    return chip, operands_for(chip, lone_decision(recipe, gpu).forward)
 
 
 def gemm_groups(folder: Path) -> Iterator[Group]:

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 from cost_kernels import Group, Row, grouped, read
 
-from bittrue.cost.serving.layout import Layout, encode
+from bittrue.cost.serving.encoded import Encoded
+from bittrue.cost.serving.layout import Layout
 from bittrue.cost.serving.schedule import Server, cache_dtype
+from bittrue.cost.sources import priced
 
 _FULL_LOAD = 2048  # requests on a rank, where the cache has room for them
 
@@ -30,8 +32,8 @@ def serving_groups(folder: Path) -> Iterator[Group]:
     }
     for table, (shape, results) in tables.items():
         for (model, gpu, recipe, layout), x, _ in grouped(read(folder / f"{table}.csv"), _setting, shape, results):
-            encoded = encode(folder.parent / "model-configs" / model, gpu, recipe)
-            server = Server(encoded, layout, cache_dtype(encoded, None), "auto", x["input_len"], x["output_len"])
+            encoded = Encoded(priced(folder.parent / "model-configs" / model, gpu, recipe))
+            server = Server(encoded, layout, cache_dtype(encoded, None)[0], "auto", x["input_len"], x["output_len"])
             running = np.minimum(x.get("concurrency", _FULL_LOAD * layout.attention_dp), server.capacity)
             load, asked, x["row"] = server.load(running), x.get("concurrency", running), np.arange(len(running))
             # A setting is held out for every engine and precision that ran it. No throughput is fitted.

@@ -1,18 +1,13 @@
 """bittrue cost"""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from bittrue.base.errors import BittrueError
-from bittrue.base.text import is_toml_path
 from bittrue.cli.options import Force, Html, Json, Output, listed
-from bittrue.hardware.arithmetic import lookup
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.chips.rates import CHIPS
-from bittrue.hardware.devices import datapath, real_gpu
-from bittrue.recipes.files import get_encodings
 from bittrue.report import cost as report
 from bittrue.report import cost_energy
 from bittrue.report.output import print_json
@@ -35,12 +30,6 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _inputs(given: str) -> list[tuple[str, Any]]:
-    if is_toml_path(given):
-        return [(str(encoding), encoding) for encoding in get_encodings(given, integers_scaled=False)]
-    return [(given, tuple(given.split(":")) if ":" in given else given)]
-
-
 @app.command(context_settings=_SIGNED)
 def gemm(
     m: Annotated[int, typer.Argument(help="Tokens: rows of the activation.")],
@@ -58,13 +47,10 @@ def gemm(
     """Time one linear layer."""
     from bittrue import cost
 
-    output = Output(as_json, html, force)
-    rows = [
-        report.row(cost.gemm(m, n, k, gpu=gpu, recipe=recipe, layer=layer), recipe=recipe, sizes=(m, n, k))
-        for gpu in listed("--gpu", gpus)
-        for recipe in listed("--recipe", recipes)
-    ]
-    output.give(f"A {m} x {n} x {k} GEMM", report.result(rows), report.print_gemms, "gemms")
+    gpus, recipes = listed("--gpu", gpus), listed("--recipe", recipes)
+    output = Output(as_json, html, force, (*gpus, *recipes))
+    rows = cost.Estimates(cost.gemm(m, n, k, gpu=gpu, recipe=recipe, layer=layer) for gpu in gpus for recipe in recipes)
+    output.give(f"A {m} x {n} x {k} GEMM", rows.to_json(), report.print_gemms, "gemms")
 
 
 @app.command()
@@ -88,16 +74,12 @@ def attention(
     """Time one layer's causal attention, fused and unfused."""
     from bittrue import cost
 
-    output = Output(as_json, html, force)
+    output = Output(as_json, html, force, gpus := listed("--gpu", gpus))
     shape = _given(batch=batch, q_len=q_len, past_len=past_len, heads=heads, kv_heads=heads, head_dim=head_dim)
     shape |= _given(window=window, latent_dim=latent_dim, rope_dim=rope_dim, dtype=dtype, kv_dtype=dtype)
     shape |= _given(kv_heads=kv_heads, kv_dtype=kv_dtype)
-    rows = [
-        report.row(cost.attention(gpu=gpu, fused=fused, **shape), fused=fused)
-        for gpu in listed("--gpu", gpus)
-        for fused in (True, False)
-    ]
-    output.give("Attention", report.result(rows), report.print_attention, "times")
+    rows = cost.Estimates(cost.attention(gpu=gpu, fused=fused, **shape) for gpu in gpus for fused in (True, False))
+    output.give("Attention", rows.to_json(), report.print_attention, "times")
 
 
 @app.command(context_settings=_SIGNED)
@@ -114,16 +96,16 @@ def collective(
     """Time one collective, inside a node or between nodes."""
     from bittrue import cost
 
-    output = Output(as_json, html, force)
-    found = [cost.collective(op, nbytes, gpu=name, gpus=gpus, algorithm=algorithm) for name in listed("--gpu", gpu)]
-    output.give(f"{op} over {gpus} GPUs", report.result(map(report.row, found)), report.print_collectives, "times")
+    output = Output(as_json, html, force, gpu := listed("--gpu", gpu))
+    found = [cost.collective(op, nbytes, gpu=name, gpus=gpus, algorithm=algorithm) for name in gpu]
+    output.give(f"{op} over {gpus} GPUs", cost.Estimates(found).to_json(), report.print_collectives, "times")
 
 
 @app.command()
 def serve(
     model: Model,
     gpu: Gpu = "b200",
-    recipe: Recipe = "bf16",
+    recipe: Annotated[str | None, typer.Option(help="A name, or a .toml file. Default: as MODEL is stored.")] = None,
     input_len: Annotated[int, typer.Option(help="Tokens in a prompt.")] = 1024,
     output_len: Annotated[int, typer.Option(help="Tokens in a reply.")] = 1024,
     gpus: Annotated[int | None, typer.Option(help="GPUs to search over. Default: one node.")] = None,
@@ -134,7 +116,7 @@ def serve(
     ep: Ep = None,
     dp: Dp = None,
     prefill_gpus: Annotated[int | None, typer.Option(help="Further GPUs, which only prefill.")] = None,
-    kv_dtype: Annotated[str | None, typer.Option(help="Default: fp8 if the recipe quantises activations.")] = None,
+    kv_dtype: Annotated[str | None, typer.Option(help="Default: the plan's, or fp8 for narrow activations.")] = None,
     all_reduce: AllReduce = "auto",
     as_json: Json = False,
     html: Html = None,
@@ -143,7 +125,7 @@ def serve(
     """Search the ways to serve a model, or time one of them."""
     from bittrue import cost
 
-    output = Output(as_json, html, force)
+    output = Output(as_json, html, force, (model, gpu, recipe))
     search, layout = _given(gpus=gpus, prefill=prefill), _given(tp=tp, pp=pp, ep=ep, attention_dp=dp)
     layout |= _given(prefill_gpus=prefill_gpus, concurrency=concurrency)
     if layout and (search or concurrency is None):
@@ -153,9 +135,9 @@ def serve(
         )
     common = _given(gpu=gpu, recipe=recipe, input_len=input_len, output_len=output_len)
     common |= _given(kv_dtype=kv_dtype, all_reduce=all_reduce)
-    found = [cost.serve(model, **common, **layout)] if layout else cost.frontier(model, **common, **search)
+    found = cost.serve(model, **common, **layout) if layout else cost.frontier(model, **common, **search)
     show, chart = (report.print_server, "times") if layout else (report.print_frontier, "frontier")
-    output.give(f"Serving {model}", report.result(map(report.row, found), model=model, **common), show, chart)
+    output.give(f"Serving {model}", found.to_json(), show, chart)
 
 
 @app.command()
@@ -179,11 +161,10 @@ def train(
     """Time one training step, and add up its memory."""
     from bittrue import cost
 
-    output = Output(as_json, html, force)
+    output = Output(as_json, html, force, (model, gpu, recipe))
     options = _given(gpu=gpu, recipe=recipe, seq_len=seq_len, batch=batch, micro_batch=micro_batch)
     options |= _given(tp=tp, pp=pp, ep=ep, dp=dp, recompute=recompute, all_reduce=all_reduce)
-    result = report.result([report.row(cost.train(model, **options))], model=model, **options)
-    output.give(f"Training {model}", result, report.print_training, "times")
+    output.give(f"Training {model}", cost.train(model, **options).to_json(), report.print_training, "times")
 
 
 @app.command()
@@ -206,26 +187,12 @@ def energy(
 ) -> None:
     """Energy and area at 45 nm: of a multiply-add, an instruction, and a GEMM's data movement."""
     from bittrue import cost
-    from bittrue.cost.silicon.mac import instructions
 
-    output = Output(as_json, html, force)
-    if (changes := _given(terms=terms, align_bits=align_bits)) and gpu is None:
-        raise BittrueError("--terms and --align-bits change a GPU's datapath; give --gpu too.")
-    usual = ["fp32", "fp16", "bf16", "e4m3", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4"]
-    if sizes or accumulate or changes:
-        usual = ["fp16"]
-    elif gpu is not None:
-        usual = [name for name in usual if lookup.supports(real_gpu(gpu), lookup.get_pair(name))]
-    rows = []
-    for name, inputs in (pair for given in listed("FORMATS", formats or usual) for pair in _inputs(given)):
-        unit = inputs if gpu is None else replace(datapath(gpu, inputs, accumulate), **changes)
-        rows.append(report.row(cost.mac(unit, accumulate), inputs=name))
-        if sizes:
-            memory = {"buffer_kib": buffer_kib, "local_kib": local_kib}
-            flows = cost.dataflows(*sizes, inputs=unit, accumulate=accumulate, **memory)
-            rows[-1]["dataflows"] = [report.row(flow) for flow in flows]
-    result = report.result(rows, gpu=gpu, gemm=sizes, instructions=[report.row(row) for row in instructions()])
-    output.give("Energy and area", result, cost_energy.print_energy, "energy")
+    formats = listed("FORMATS", formats) if formats else []
+    output = Output(as_json, html, force, (gpu, *formats))
+    options = _given(gpu=gpu, accumulate=accumulate, terms=terms, align_bits=align_bits, gemm=sizes)
+    found = cost.energy(formats, buffer_kib=buffer_kib, local_kib=local_kib, **options)
+    output.give("Energy and area", found.to_json(), cost_energy.print_energy, "energy")
 
 
 @app.command("gpus")
@@ -234,5 +201,5 @@ def chips(
     as_json: Json = False,
 ) -> None:
     """List the GPUs that have cost figures."""
-    rows = [report.chip_row(chip) for chip in (CHIPS.values() if gpu is None else [get_chip(gpu)])]
-    (print_json if as_json else report.print_chips if gpu is None else report.print_chip)(report.result(rows))
+    result = report.chips(CHIPS.values() if gpu is None else [get_chip(gpu)])
+    (print_json if as_json else report.print_chips if gpu is None else report.print_chip)(result)

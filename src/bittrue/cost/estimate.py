@@ -3,17 +3,25 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from bittrue.base.errors import check_count
+from bittrue.base.results import UNLISTED, VERSION, Record, as_json
 from bittrue.hardware.chips.rates import ARCHITECTURES, CHIPS, Chip
 
 FITTED, EXTRAPOLATED = "fitted", "extrapolated"
 STREAMING_EFFICIENCY = 0.8  # assumed, for a pass over memory that nobody timed
 LARGEST = 1 << 40  # of any size
+# The largest sizes among the timings that the constants were fitted to. A test holds them equal.
+TIMED = {
+    "gemm": {"m": 65536, "n": 65536, "k": 500000},
+    "attention": {"batch": 2048, "q_len": 16384, "past_len": 131071},
+    "collective": {"nbytes": 1 << 30},
+    "serving": {"input_len": 8192, "output_len": 8192, "concurrency": 512},
+}
 
 Number: TypeAlias = Any  # a float, or an array of them: one formula serves a call, a search and the fit
 Constants = Mapping[str, float]
@@ -21,12 +29,28 @@ Table = dict[str, dict[str, dict[str, dict[str, float]]]]  # model, GPU, kernel,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class Estimate(Record):
     seconds: float
     bound: str  # the resource that takes the most time
     gpu: str
     basis: str  # "fitted" to timings of this GPU and format, or "extrapolated"
     notes: tuple[str, ...]  # what was borrowed or assumed
+    asked: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=UNLISTED)
+
+    def to_json(self) -> dict[str, Any]:
+        """As `--json` prints it, with this estimate as the one row."""
+        return Estimates([self]).to_json()
+
+
+E = TypeVar("E", bound=Estimate)
+
+
+class Estimates(list[E]):
+    """The rows of one command."""
+
+    def to_json(self) -> dict[str, Any]:
+        """As `--json` prints it: the version, what was asked, and the rows."""
+        return {"version": VERSION, **as_json(self[0].asked if self else {}), "rows": as_json(self)}
 
 
 @dataclass(frozen=True)
@@ -70,6 +94,12 @@ def labels(chip: Chip, doubts: Iterable[str], remarks: Iterable[str] = ()) -> di
     doubts = [*([f"{chip} is announced: its figures are preliminary."] * chip.announced), *doubts]
     notes = tuple(dict.fromkeys([*doubts, *remarks]))
     return {"gpu": chip.name, "basis": EXTRAPOLATED if doubts else FITTED, "notes": notes}
+
+
+def beyond_timings(model: str, **sizes: float) -> list[str]:
+    """A doubt for each size that is larger than any that was timed. The formulas go on growing with it."""
+    timed = TIMED[model]
+    return [f"Nothing was timed with {name} above {timed[name]:,}." for name in sizes if sizes[name] > timed[name]]
 
 
 def check_sizes(least: int = 1, **sizes: int) -> None:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from bittrue.base import names
 from bittrue.base.errors import BittrueError
-from bittrue.cost.architecture import Source
 from bittrue.cost.estimate import STREAMING_EFFICIENCY, Estimate, check_sizes, labels, largest
 from bittrue.cost.operators import collectives
+from bittrue.cost.serving.encoded import PRODUCTS, encode
 from bittrue.cost.serving.forward import Forward, Pass
-from bittrue.cost.serving.layout import Layout, Shard, encode, usable_bytes
-from bittrue.recipes.recipe import Recipe
+from bittrue.cost.serving.layout import Layout, Shard, usable_bytes
+from bittrue.cost.sources import Source, priced
+from bittrue.recipes.files import RecipeLike
 
 _GRADIENT_BYTES = 4
 _OPTIMIZER_BYTES = 12  # Adam's two moments and the master weight, in FP32
@@ -19,6 +20,7 @@ _ATTENTION_BACKWARD = 2.5  # five products against the forward pass's two
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingEstimate(Estimate):
+    plan: str  # its digest
     parts: dict[str, float]  # seconds, which add up
     memory: dict[str, float]  # bytes on the fullest GPU
     usable_bytes: float
@@ -32,7 +34,7 @@ def train(
     model: Source,
     *,
     gpu: Path | str,
-    recipe: Recipe | Path | str,
+    recipe: RecipeLike,
     seq_len: int,
     batch: int,
     micro_batch: int = 1,
@@ -45,10 +47,18 @@ def train(
 ) -> TrainingEstimate:
     """One Adam step over `batch` sequences on tp x pp x dp GPUs, with the optimizer's state divided among the `dp`.
 
-    With `recompute`, only each layer's input is kept, and its forward pass runs twice.
+    Each of a layer's three products is priced in the formats that the recipe gives it. With `recompute`, only each
+    layer's input is kept, and its forward pass runs twice.
+
+    >>> sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    >>> model = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
+    >>> step = train(model, gpu="h100", recipe="te_fp8_delayed", seq_len=4096, batch=64, tp=4, dp=2)
+    >>> step.gpus, step.bound
+    (8, 'linear')
     """
     check_sizes(seq_len=seq_len, batch=batch, micro_batch=micro_batch, dp=dp)
-    encoded, layout = encode(model, gpu, recipe), Layout(tp, pp, ep, dp)
+    source, layout = priced(model, gpu, recipe, training=True), Layout(tp, pp, ep, dp)
+    encoded, *backward = (encode(source, product) for product in PRODUCTS)
     chip, algorithm = encoded.chip, names.choose("all-reduce algorithm", all_reduce, collectives.ALGORITHMS)
     collectives.check_algorithm(chip, algorithm)
     layout.check(encoded.model)
@@ -56,8 +66,9 @@ def train(
     if left:
         raise BittrueError(f"batch={batch} is not a multiple of micro_batch x dp = {micro_batch * dp}; make it one.")
     expert_gpus = ep if ep > 1 else tp  # hold one copy of a layer's experts
-    shard, copies = Shard(encoded, layout, expert_gpus), (dp, layout.stage_gpus // expert_gpus)
-    parameters, tokens = shard.weights(in_bytes=False), float(micro_batch * seq_len)
+    shards = [Shard(each, layout, expert_gpus) for each in (encoded, *backward)]
+    shard, copies = shards[0], (dp, layout.stage_gpus // expert_gpus)
+    parameters, tokens = shard.parameters(), float(micro_batch * seq_len)
     memory = {
         "weights": sum(parameters) * encoded.wide.wide_bits / 8,
         "gradients": sum(parameters) * _GRADIENT_BYTES,
@@ -71,8 +82,8 @@ def train(
             f"{chip} has {usable_bytes(chip) / 2**30:.1f} to use. Raise tp, pp, ep or dp, or recompute activations."
         )
 
-    run = _microbatch(shard, algorithm, micro_batch, seq_len, expert_gpus, 1 + recompute)
-    useful = _microbatch(shard, algorithm, micro_batch, seq_len, expert_gpus, 1).limits["compute"]
+    run = _microbatch(shards, algorithm, micro_batch, seq_len, expert_gpus, 1 + recompute)
+    useful = _microbatch(shards, algorithm, micro_batch, seq_len, expert_gpus, 1).limits["compute"]
     names_of_parts = ("linear", "attention", "experts", "communication")
     parts = {name: float(getattr(run, name)) * shard.stage_share * microbatches for name in names_of_parts}
     parts["bubble"] = sum(parts.values()) * (pp - 1) / microbatches
@@ -85,7 +96,15 @@ def train(
         chip.memory_gbps * 1e9 * STREAMING_EFFICIENCY
     )
     seconds = sum(parts.values())
+    doubts = "No training step was timed: this adds up inference kernels.", *encoded.doubts, *run.doubts
+    remarks = [*encoded.remarks]
+    if any(each.quantize_reads for each in encoded.operands) and all(e.operands == [e.wide] for e in backward):
+        remarks.append(f"{source.plan.name} leaves both backward products wide; the te_ recipes quantise them too.")
+    options = {"seq_len": seq_len, "batch": batch, "micro_batch": micro_batch, "tp": tp, "pp": pp, "ep": ep, "dp": dp}
+    asked = {name: int(size) for name, size in options.items()} | {"recompute": recompute, "all_reduce": all_reduce}
     return TrainingEstimate(
+        asked={**source.asked(model, gpu, recipe), **asked},
+        plan=source.plan.digest,
         seconds=seconds,
         bound=largest(parts),
         parts=parts,
@@ -95,20 +114,24 @@ def train(
         peak_share=float(useful) * microbatches / pp / seconds,
         layout=layout,
         gpus=layout.gpus,
-        **labels(chip, ("No training step was timed: this adds up inference kernels.", *run.doubts), encoded.remarks),
+        **labels(chip, doubts, remarks),
     )
 
 
-def _microbatch(shard: Shard, algorithm: str, sequences: int, seq_len: int, expert_gpus: int, forwards: int) -> Pass:
-    forward, encoded, tokens = Forward(shard, algorithm), shard.encoded, float(sequences * seq_len)
-    head = (encoded.head, shard.vocabulary, encoded.model.hidden)
-    for (operands, n, k), count in (*shard.linears.items(), (head, 1)):
-        forward.gemm(count * forwards, operands, tokens, n, k, served=False)
-        forward.gemm(count, operands, tokens, k, n, served=False)  # the input's gradient
-        forward.gemm(count, operands, n, k, tokens, served=False)  # the weight's
-    forward.elementwise((forwards + 2) * len(encoded.model.layers), tokens / shard.layout.tp)
+def _microbatch(
+    shards: list[Shard], algorithm: str, sequences: int, seq_len: int, expert_gpus: int, forwards: int
+) -> Pass:
+    """`shards` are those of the forward product, the input's gradient and the weight's."""
+    shard, tokens = shards[0], float(sequences * seq_len)
+    forward, encoded = Forward(shard, algorithm), shard.encoded
+    for at, (each, times) in enumerate(zip(shards, (forwards, 1, 1), strict=True)):
+        head = (each.encoded.head, each.vocabulary, encoded.model.embedding)
+        for (operands, n, k), count in (*each.linears.items(), (head, 1)):
+            rows, columns, depth = ((tokens, n, k), (tokens, k, n), (n, k, tokens))[at]
+            forward.gemm(count * times, operands, rows, columns, depth, served=False)
+        forward.experts(each, times, tokens * expert_gpus / shard.layout.tp)
+    forward.elementwise((forwards + 2) * len(encoded.model.blocks), tokens / shard.layout.tp)
     forward.attention(forwards + _ATTENTION_BACKWARD, encoded.wide_dtype, False, float(sequences), float(seq_len), 0)
-    forward.experts(forwards + 2, tokens * expert_gpus / shard.layout.tp)
     forward.communicate(forwards + 1, tokens, "all_reduce", expert_gpus)
     return forward.total
 
@@ -116,7 +139,7 @@ def _microbatch(shard: Shard, algorithm: str, sequences: int, seq_len: int, expe
 def _activation_bytes(shard: Shard, tokens: float, in_flight: int, recompute: bool) -> float:
     """Each GEMM's input and output wait for the backward pass; sequence parallelism divides those that tp does not."""
     model, tp = shard.encoded.model, shard.layout.tp
-    layers, states = len(model.layers), model.hidden / tp
+    layers, states = len(model.blocks), model.hidden / tp
     values = sum(count * (n + k) for (_, n, k), count in shard.linears.items()) - 4 * layers * (model.hidden - states)
     values += sum(count * e.top_k * (2 * e.hidden + 3 * e.width) / tp for (_, e), count in shard.experts.items())
     kept = (layers * states if recompute else values) * shard.stage_share * in_flight + recompute * values / layers

@@ -26,6 +26,8 @@ class Route:
     unit: str | None = None  # whose rate applies; None if the GPU has no speed figures
     skips_zeros: bool = False  # so its sparse rate does
     guess: str = ""  # how that rate was chosen, if the GPU has none for these operands
+    stand_in: str = ""  # how the datapath was chosen, if the GPU has a rate and no known instruction
+    wide: Format = el.BF16  # of the layer's input and output, where the activations are narrow
 
 
 class LackingError(BittrueError):
@@ -58,10 +60,11 @@ def route(rule: Rule, gpu: Hardware | None, wide: Format, fallback: bool = False
     if gpu and dp and every is None and all(map(_is_library_fp8, inputs)) and dp.accumulate == el.FP32:
         every = -(-(gpu.gpu.library.promote_every or 0) // dp.k) * dp.k
     unit, guess = _rate(gpu, inputs, pattern) if gpu and gpu.chip else (None, "")
+    stand_in = lookup.assumption(gpu, dp) if gpu and dp and not lookup.supports(gpu.gpu, inputs, pattern) else None
     if pattern and inputs == stored and (dp is None or dp.sparsity):
         stored = inputs = beside_sparse(stored[0]), stored[1]
-    order = Order(every or None)
-    return Route(stored, inputs, dp, order, rounding, rule.sparsity, "; ".join(notes), unit, bool(pattern), guess)
+    speed = unit, bool(pattern), guess, stand_in or "", wide
+    return Route(stored, inputs, dp, Order(every or None), rounding, rule.sparsity, "; ".join(notes), *speed)
 
 
 def weights_only(rule: Rule) -> Rule:
@@ -115,7 +118,8 @@ def _rate(gpu: Hardware, inputs: Pair, pattern: str | None) -> tuple[str, str]:
 
 
 def _lacking(gpu: Hardware, pair: Pair, sparsity: str | None, instead: str) -> LackingError:
-    error = LackingError(f"{lookup.refusal(gpu.gpu, pair, sparsity)}{instead and f' Or pass fallback=True to {instead}.'}")
+    remedy = instead and f" Or pass fallback=True to {instead}."
+    error = LackingError(f"{lookup.refusal(gpu.gpu, pair, sparsity)}{remedy}")
     error.pair, error.sparsity = pair, sparsity
     return error
 

@@ -1,6 +1,7 @@
 """The bytes that a matrix takes, from its formats and its shape alone. A test holds them equal to the real ones."""
 
 import math
+from functools import lru_cache
 
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Encoding, Scheme
@@ -10,6 +11,7 @@ from bittrue.formats.tables import NF4, Codebook
 SCALE_BYTES = 4  # of a float32
 
 
+@lru_cache(maxsize=1024)
 def matrix_bytes(encoding: Encoding, sparsity: str | None, rows: int, columns: int, zero_points: bool = False) -> int:
     """Codes, scales and sparsity metadata."""
     if sparsity:

@@ -34,6 +34,7 @@ class Hardware:
     chip: Chip | None  # None if there are no speed figures
     name: str = field(compare=False)  # as the user spelt it
     own: Datapath | str | None = field(default=None, compare=False, repr=False)  # a user's datapath, or a file's text
+    unpriced: str = field(default="", compare=False, repr=False)  # why there is no chip, with the remedy
 
     def __str__(self) -> str:
         return self.gpu.name
@@ -95,11 +96,13 @@ def hardware(gpu: Hardware | GpuLike | None) -> Hardware | None:
     if (device := get_device(gpu)) is None:
         return None
     if isinstance(gpu, Datapath):
-        return Hardware(device, None, device.name, gpu)
-    chip = None
-    with suppress(BittrueError):  # Only a price needs one, and `cost` says why there is none.
-        chip = get_chip(str(gpu))
+        remedy = "describe it in a .toml file with a [chip] table, or name a GPU"
+        return Hardware(device, None, device.name, gpu, f"A datapath alone has no speed figures; {remedy}.")
+    try:
+        chip, unpriced = get_chip(gpu if isinstance(gpu, Path) else str(gpu)), ""
+    except BittrueError as error:  # Only a price needs one.
+        chip, unpriced = None, str(error)
     if not is_toml_path(gpu):
-        return Hardware(device, chip, str(gpu))
+        return Hardware(device, chip, str(gpu), None, unpriced)
     with open_text(Path(str(gpu))) as file:
-        return Hardware(device, chip, device.name, file.read())
+        return Hardware(device, chip, device.name, file.read(), unpriced)

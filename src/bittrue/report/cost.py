@@ -1,27 +1,18 @@
-"""Estimates of time and memory, as tables and as JSON."""
+"""Estimates of time and memory, as tables."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
+from bittrue.base.results import VERSION
 from bittrue.hardware.chips.lookup import FIGURES
 from bittrue.hardware.chips.rates import Chip
 from bittrue.report.output import print_table, say
 
-VERSION = 1
 Row = dict[str, Any]
 _TIME = ((1, "s"), (1e-3, "ms"), (1e-6, "us"))
 _BYTES = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
 _JOULES = ((1, "J"), (1e-3, "mJ"), (1e-6, "uJ"), (1e-9, "nJ"), (1e-12, "pJ"))
 _FRONTIER_ROWS = 20
-
-
-def row(estimate: Any, **more: object) -> Row:
-    return more | asdict(estimate)
-
-
-def result(rows: Iterable[Row], **more: object) -> Row:
-    return {"version": VERSION, **more, "rows": list(rows)}
 
 
 def figure(value: float) -> str:
@@ -75,7 +66,7 @@ def print_gemms(data: Row) -> None:
     print_table(("gpu", "recipe", ">time", ">roofline", ">TFLOPS", ">board", "bound", "basis"), map(outcome, rows))
     say("")
     print_table(("gpu", "recipe", *(f">{name}" for name in rows[0]["parts"]), "tile", ">waves"), map(work, rows))
-    padded = sorted((r["padding_waste"], r["aligned"]) for r in rows if r["padding_waste"] >= 0.02)
+    padded = sorted((r["padding_waste"], tuple(r["aligned"])) for r in rows if r["padding_waste"] >= 0.02)
     for aligned, waste in {aligned: waste for waste, aligned in padded}.items():
         say(f"Padding wastes up to {waste:.0%}; the nearest aligned size is {' x '.join(map(str, aligned))}.")
     _print_notes(rows)
@@ -115,7 +106,7 @@ def describe_layout(layout: Row | None, copies: int = 1) -> str:
 def _say_service(data: Row) -> None:
     first = data["rows"][0]
     say(f"{data['model']} in {data['recipe']} on {first['gpus']} x {first['gpu']}", "bold")
-    say(f"{data['input_len']} tokens in, {data['output_len']} out, {first['kv_dtype']} cache\n")
+    say(f"{data['input_len']} tokens in, {data['output_len']} out, {first['kv_dtype']} cache; plan {data['plan']}\n")
 
 
 def print_frontier(data: Row) -> None:
@@ -168,8 +159,8 @@ def print_training(data: Row) -> None:
     _print_notes([r])
 
 
-def chip_row(chip: Chip) -> Row:
-    return vars(chip) | {"tflops": dict(chip.tflops)}
+def chips(listed: Iterable[Chip]) -> Row:
+    return {"version": VERSION, "rows": [vars(chip) | {"tflops": dict(chip.tflops)} for chip in listed]}
 
 
 def _marked(chip: Row, name: str) -> str:

@@ -12,6 +12,7 @@ from bittrue.cost.estimate import (
     Constants,
     Estimate,
     Number,
+    beyond_timings,
     check_sizes,
     fit_for,
     labels,
@@ -30,6 +31,7 @@ _SPLIT_KEYS = 512  # a decode kernel deals a longer cache out among SMs
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionEstimate(Estimate):
+    fused: bool
     parts: dict[str, float]  # seconds: launch and setup come first, then the others overlap
     flops: float
     fused_bytes: float
@@ -100,6 +102,10 @@ def attention(
     """Causal attention of `q_len` new tokens to themselves and `past_len` cached ones.
 
     `latent_dim` selects MLA, which caches latent_dim + rope_dim values for each token whatever `kv_heads` is.
+
+    >>> step = attention(gpu="h100", batch=64, q_len=1, past_len=8191, heads=32, kv_heads=8, head_dim=128)
+    >>> step.bound, step.cache_bytes / 2**30
+    ('memory', 2.0)
     """
     check_sizes(batch=batch, q_len=q_len, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
     check_sizes(0, past_len=past_len, window=window, latent_dim=latent_dim, rope_dim=rope_dim)
@@ -111,6 +117,7 @@ def attention(
     fit = fit_for("attention", chip, kernel.names)
     times = attention_times(chip, kernel, fit.constants, shape, float(batch), float(q_len), float(past_len))
     parts, seconds, doubts = {name: float(part) for name, part in times.parts.items()}, times.total, [*fit.notes]
+    doubts += beyond_timings("attention", batch=batch, q_len=q_len, past_len=past_len)
     if kernel.unit == "fp32":
         doubts.append("No FP32 attention was timed.")
     # An unfused kernel computes the masked scores too. It writes them, the masked ones and the probabilities,
@@ -125,6 +132,7 @@ def attention(
         doubts.append("No unfused attention was timed.")
     flops = float(times.flops)
     return AttentionEstimate(
+        fused=bool(fused),
         seconds=float(seconds),
         bound=largest(parts),
         parts=parts,

@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.base import names
 from bittrue.base.errors import BittrueError, check_count
-from bittrue.cost.estimate import Constants, Estimate, Number, check_sizes, fit_for, labels, largest
+from bittrue.cost.estimate import Constants, Estimate, Number, beyond_timings, check_sizes, fit_for, labels, largest
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.chips.rates import Chip
 
@@ -30,7 +30,11 @@ class CollectiveEstimate(Estimate):
 
 
 def collective(op: str, nbytes: int, *, gpu: Path | str, gpus: int, algorithm: str = "auto") -> CollectiveEstimate:
-    """`nbytes` is the full buffer: the result of an all-gather, the input of the others."""
+    """`nbytes` is the full buffer: the result of an all-gather, the input of the others.
+
+    >>> [collective("all_reduce", size, gpu="h100", gpus=8).bound for size in (1 << 10, 1 << 29)]
+    ['latency', 'link']
+    """
     op, algorithm = names.choose("collective", op, OPS), names.choose("algorithm", algorithm, ALGORITHMS)
     check_sizes(nbytes=nbytes)
     check_count("gpus", gpus, 2, MOST_GPUS)
@@ -48,7 +52,7 @@ def collective(op: str, nbytes: int, *, gpu: Path | str, gpus: int, algorithm: s
         parts=parts,
         algorithm="direct" if op == "all_to_all" else name,
         sent_bytes=float(nbytes if name == "switch" else nbytes * _share_sent(op, inside)),
-        **labels(chip, (*fit.notes, *scale_doubts(chip, gpus))),
+        **labels(chip, (*fit.notes, *scale_doubts(chip, gpus), *beyond_timings("collective", nbytes=nbytes))),
     )
 
 

@@ -8,12 +8,24 @@ from pathlib import Path
 import numpy as np
 
 from bittrue.base.errors import BittrueError
-from bittrue.cost.estimate import Constants, Estimate, Number, check_sizes, fit_for, labels, largest, overlapped
-from bittrue.cost.operators.operands import Operands, operands_of_layer
+from bittrue.cost.estimate import (
+    Constants,
+    Estimate,
+    Number,
+    beyond_timings,
+    check_sizes,
+    fit_for,
+    labels,
+    largest,
+    overlapped,
+)
+from bittrue.cost.operators.operands import Operands, operands_for
 from bittrue.cost.operators.power import board_remarks, board_watts
-from bittrue.hardware.chips.lookup import get_chip
+from bittrue.cost.plans import chip_of, lone_decision, priceable, transform_doubts, warn_of_guesses
 from bittrue.hardware.chips.rates import Chip
-from bittrue.recipes.files import get_recipe
+from bittrue.plans.decision import Decision
+from bittrue.plans.units import Hardware
+from bittrue.recipes.files import RecipeLike, get_recipe
 from bittrue.recipes.recipe import Recipe
 
 _TILES = (
@@ -30,6 +42,8 @@ _THROTTLE_SECONDS = 1e-3  # a GEMM that lasts this long has met half of the slow
 
 @dataclass(frozen=True, kw_only=True)
 class GemmEstimate(Estimate):
+    recipe: str
+    sizes: tuple[int, int, int]  # m, n and k
     parts: dict[str, float]  # seconds: launch and quantize come first, then compute and memory overlap
     flops: float
     bytes: float  # moved by the GEMM itself
@@ -59,16 +73,17 @@ class GemmTimes:
         return self.launch + self.quantize + self.product
 
 
-def gemm(
-    m: int, n: int, k: int, *, gpu: Path | str, recipe: Recipe | Path | str, layer: str = "linear"
-) -> GemmEstimate:
-    """An m x k activation times a k x n weight. `layer` is the module name that a recipe's rules are matched to."""
+def gemm(m: int, n: int, k: int, *, gpu: Path | str, recipe: RecipeLike, layer: str = "linear") -> GemmEstimate:
+    """An m x k activation times a k x n weight. `layer` is the module name that a recipe's rules are matched to.
+
+    >>> wide, narrow = (gemm(4096, 4096, 4096, gpu="b200", recipe=name) for name in ("bf16", "nvfp4"))
+    >>> narrow.seconds < wide.seconds, wide.bound, wide.basis
+    (True, 'compute', 'fitted')
+    """
     check_sizes(m=m, n=n, k=k)
     m, n, k = int(m), int(n), int(k)
-    chip, chosen = get_chip(gpu), get_recipe(recipe)
-    if layer == "linear" and chosen.rule_for(layer, "linear") is None:
-        raise BittrueError(f"Every rule of {chosen.name} is for particular layers; say which layer this GEMM is.")
-    operands = operands_of_layer(chip, chosen, layer)
+    chip, decision, operands = _lone_layer(priceable(gpu), get_recipe(recipe), layer)
+    warn_of_guesses([decision.forward])
     fit = fit_for("gemm", chip, operands.kernels)
     times = gemm_times(chip, operands, fit.constants, m, n, k)
     rows, columns, split = (int(sizes[times.choice]) for sizes in tilings(chip, operands))
@@ -80,7 +95,10 @@ def gemm(
     remarks = board_remarks(chip, operands)
     if k * operands.wide_bits % _ALIGN_BITS or n * operands.wide_bits % _ALIGN_BITS:
         remarks.append("Rows of n or k values are not multiples of 16 bytes. The estimate assumes that you pad them.")
+    doubts = *fit.notes, *operands.doubts, *transform_doubts([decision]), *beyond_timings("gemm", m=m, n=n, k=k)
     return GemmEstimate(
+        recipe=str(recipe),
+        sizes=(m, n, k),
         seconds=seconds,
         bound=largest(parts),
         parts=parts,
@@ -96,8 +114,21 @@ def gemm(
         padding_waste=1 - math.prod(size / (math.ceil(size / step) * step) for size, step in steps),
         aligned=(aligned_m, aligned_n, aligned_k),
         joules=seconds * float(board_watts(chip, operands, ideal[0] / seconds, ideal[1] / seconds)),
-        **labels(chip, (*fit.notes, *operands.doubts), remarks),
+        **labels(chip, doubts, remarks),
     )
+
+
+@lru_cache(maxsize=1024)
+def _lone_layer(gpu: Hardware, recipe: Recipe, layer: str) -> tuple[Chip, Decision, Operands]:
+    chip, decision = chip_of(gpu), lone_decision(recipe, gpu, layer)
+    return chip, decision, operands_for(chip, decision.forward, decision.static)
+
+
+def layer_seconds(chip: Chip, decision: Decision, m: Number, n: Number, k: Number) -> Number:
+    """Of a GEMM inside a served model, less its launch, which costs a server the same in any format."""
+    operands = operands_for(chip, decision.forward, static=True)
+    times = gemm_times(chip, operands, fit_for("gemm", chip, operands.kernels).constants, m, n, k, cold=True)
+    return times.quantize + times.product
 
 
 def gemm_bytes(operands: Operands, m: Number, n: Number, k: Number) -> Number:

@@ -9,7 +9,7 @@ from bittrue.cost.operators import collectives
 from bittrue.cost.operators.attention import attention_kernel, attention_times
 from bittrue.cost.operators.experts import expert_times
 from bittrue.cost.operators.gemm import gemm_bytes, gemm_times
-from bittrue.cost.operators.operands import Operands, with_static_scale
+from bittrue.cost.operators.operands import Operands
 from bittrue.cost.operators.power import board_watts
 from bittrue.cost.serving.layout import Shard
 
@@ -57,7 +57,6 @@ class Forward:
             wide = fit_for("gemm", self.chip, self.shard.encoded.wide.kernels).constants
             launch = min(constants["launch_us"], wide["launch_us"])
             constants = {**constants, "launch_us": launch, "quantize_efficiency": wide["memory_efficiency"]}
-            operands = with_static_scale(operands)
         seconds = gemm_times(self.chip, operands, constants, m, n, k, cold=True).total
         self.add("linear", count, operands, seconds, 2 * m * n * k, gemm_bytes(operands, m, n, k))
 
@@ -77,9 +76,9 @@ class Forward:
             flops = times.flops * wide.peak / (self.chip.tflops[kernel.unit] * 1e12)
             self.add("attention", scale * count, wide, times.total, flops, times.bytes)
 
-    def experts(self, scale: float, tokens: Number) -> None:
+    def experts(self, shard: Shard, scale: float, tokens: Number) -> None:
         """Here `tokens` are all that reach one copy of the experts."""
-        for (operands, experts), count in self.shard.experts.items():
+        for (operands, experts), count in shard.experts.items():
             constants = self.fit("experts", operands.kernels).constants
             self.total.doubts += operands.doubts
             self.add("experts", scale * count, operands, *expert_times(self.chip, operands, constants, experts, tokens))
@@ -99,7 +98,7 @@ class Forward:
         states = tokens * encoded.model.hidden * encoded.wide.wide_bits / 8
         # Where the experts span more GPUs than attention does, tokens must travel to them and back.
         travelling = sum(self.shard.experts.values()) * (expert_gpus != layout.tp)
-        self.collective(scale * (2 * len(encoded.model.layers) - travelling), all_reduce, states, layout.tp)
+        self.collective(scale * (2 * len(encoded.model.blocks) - travelling), all_reduce, states, layout.tp)
         if travelling and encoded.model.experts and layout.ep == expert_gpus:
             copies = min(encoded.model.experts.top_k, expert_gpus)
             self.collective(scale * 2 * travelling, "all_to_all", states * copies / layout.tp, expert_gpus)
@@ -121,9 +120,9 @@ def served_pass(shard: Shard, kv_dtype: str, algorithm: str, requests: Number, q
     tokens = batch * length
     for (operands, n, k), count in shard.linears.items():
         forward.gemm(count, operands, tokens, n, k, served=True)
-    forward.gemm(1, shard.encoded.head, batch, shard.vocabulary, model.hidden, served=True)
-    forward.elementwise(len(model.layers), tokens)
+    forward.gemm(1, shard.encoded.head, batch, shard.vocabulary, model.embedding, served=True)
+    forward.elementwise(len(model.blocks), tokens)
     forward.attention(1, kv_dtype, q_len is None, batch, length, past)
-    forward.experts(1, requests * length)
+    forward.experts(shard, 1, requests * length)
     forward.communicate(1, tokens, collectives.SERVER_ALL_REDUCE, layout.stage_gpus)
     return forward.total

@@ -3,19 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from bittrue.base import names
 from bittrue.base.errors import BittrueError, check_count
-from bittrue.cost.architecture import Linear, Model, Source, read_model
-from bittrue.cost.operators.attention import Heads
 from bittrue.cost.operators.collectives import MOST_GPUS
-from bittrue.cost.operators.experts import Experts
-from bittrue.cost.operators.operands import Operands, operands_for
-from bittrue.hardware.chips.lookup import get_chip
+from bittrue.cost.operators.operands import Operands
+from bittrue.cost.serving.encoded import Encoded
 from bittrue.hardware.chips.rates import Chip
-from bittrue.recipes.files import get_recipe
-from bittrue.recipes.recipe import Recipe
+from bittrue.plans.structure.decoder import HEAD, Attention, Decoder
 
 USABLE_MEMORY = 0.92  # the rest goes to the driver, communication buffers and workspaces
 
@@ -41,63 +35,27 @@ class Layout:
     def gpus(self) -> int:
         return self.stage_gpus * self.pp
 
-    def check(self, model: Model) -> None:
+    def check(self, model: Decoder) -> None:
         for name, size in vars(self).items():
             check_count(name, size, 1, MOST_GPUS)
-        heads, experts, tp = model.heads, model.experts, self.tp
+        heads, experts, tp = model.attention, model.experts, self.tp
         if tp not in (allowed := tensor_sizes(heads)):
             raise BittrueError(
                 f"tp={tp} does not divide the model's {heads.heads} heads and {heads.kv_heads} key heads; "
                 f"choose from {', '.join(map(str, allowed))}."
             )
-        if self.pp > len(model.layers):
-            raise BittrueError(f"pp={self.pp} exceeds the model's {len(model.layers)} layers; use fewer stages.")
+        if self.pp > len(model.blocks):
+            raise BittrueError(f"pp={self.pp} exceeds the model's {len(model.blocks)} layers; use fewer stages.")
         if self.ep > (experts.count if experts else 1):
             raise BittrueError(f"ep={self.ep} exceeds the model's {experts.count if experts else 0} experts; lower ep.")
         if self.stage_gpus % self.ep:
             raise BittrueError(f"ep={self.ep} does not divide the {self.stage_gpus} GPUs of a stage; raise tp or dp.")
 
 
-def tensor_sizes(heads: Heads) -> list[int]:
+def tensor_sizes(heads: Attention) -> list[int]:
     """With more GPUs than key heads, each key head is copied."""
     divisors = (tp for tp in range(1, min(heads.heads, 1024) + 1) if heads.heads % tp == 0)
     return [tp for tp in divisors if heads.kv_heads % tp == 0 or tp % heads.kv_heads == 0]
-
-
-class Encoded:
-    """A model under a recipe: each distinct kernel, and the number of layers that run it."""
-
-    def __init__(self, model: Model, chip: Chip, recipe: Recipe, fallback: bool = False) -> None:
-        self.model, self.chip = model, chip
-        self.linears: Counter[tuple[Operands, tuple[Linear, ...]]] = Counter()
-        self.experts: Counter[tuple[Operands, Experts]] = Counter()
-        self.attention = Counter(layer.heads for layer in model.layers)
-        kept, used = set(), set()
-
-        def operands(module: str, op: str = "linear") -> Operands:
-            rule = recipe.rule_for(module, op)
-            used.add(rule)
-            if rule and (wide := [glob for glob in model.kept_wide if names.matches(module, glob)]):
-                kept.update(wide)
-                rule = None
-            return operands_for(chip, rule, recipe.dtype, fallback)
-
-        for index, layer in enumerate(model.layers):
-            fused: dict[tuple[Operands, str], list[Linear]] = {}
-            for linear in layer.linears:
-                found = operands(f"model.layers.{index}.{linear.name}", linear.op)
-                fused.setdefault((found, linear.input or linear.name), []).append(linear)
-            self.linears.update((found, tuple(linears)) for (found, _), linears in fused.items())
-            if layer.experts:
-                self.experts[operands(f"model.layers.{index}.mlp.experts"), layer.experts] += 1
-        self.head, self.wide = operands("lm_head", "head"), operands_for(chip, None, recipe.dtype, fallback)
-        self.wide_dtype = "fp32" if self.wide.wide_bits > 16 else self.wide.unit  # as attention names it
-        self.operands = list(dict.fromkeys(found for found, _ in (*self.linears, *self.experts)))
-        self.remarks = [
-            f"The rule for {rule} matches no layer that is timed." for rule in recipe.rules if rule not in used
-        ]
-        if kept:
-            self.remarks.append(f"As in the checkpoint, these stay wide: {', '.join(sorted(kept))}.")
 
 
 class Shard:
@@ -108,10 +66,10 @@ class Shard:
         model, tp = encoded.model, layout.tp
         self.encoded, self.layout = encoded, layout
         self.linears: Counter[tuple[Operands, int, int]] = Counter()
-        for (operands, fused), count in encoded.linears.items():
-            ways = {"n": tp, "kv": min(tp, model.heads.kv_heads)}
-            n = sum(math.ceil(linear.n / ways.get(linear.split, 1)) for linear in fused)
-            self.linears[operands, n, math.ceil(fused[0].k / (tp if fused[0].split == "k" else 1))] += count
+        self.ways = {"n": tp, "k": tp, "kv": min(tp, model.attention.kv_heads)}
+        for (operands, k, parts), count in encoded.linears.items():
+            n = sum(math.ceil(n / (1 if split == "k" else self.ways.get(split, 1))) for n, split in parts)
+            self.linears[operands, n, math.ceil(k / (tp if parts[0][1] == "k" else 1))] += count
         self.experts = {
             (operands, replace(experts, tp=expert_gpus // layout.ep, ep=layout.ep)): count
             for (operands, experts), count in encoded.experts.items()
@@ -121,24 +79,24 @@ class Shard:
             for heads, count in encoded.attention.items()
         }
         self.vocabulary = math.ceil(model.vocabulary / tp)
-        self.stage_share = math.ceil(len(model.layers) / layout.pp) / len(model.layers)  # of the fullest stage
+        self.stage_share = math.ceil(len(model.blocks) / layout.pp) / len(model.blocks)  # of the fullest stage
 
-    def weights(self, in_bytes: bool) -> tuple[float, float]:
-        """The parameters, or bytes, on the fullest GPU: outside the routed experts, and in them."""
+    def parameters(self) -> tuple[float, float]:
+        """In the matrices and the embedding on the fullest GPU: outside the routed experts, and in them."""
         model = self.encoded.model
+        dense = sum(count * n * k for (_, n, k), count in self.linears.items())
+        routed = sum(count * experts.local * experts.weights for (_, experts), count in self.experts.items())
+        tables = 1 + (self.layout.pp == 1 and not model.structure.layers[HEAD].matrices[0].tied)
+        return dense * self.stage_share + tables * self.vocabulary * model.embedding, float(routed * self.stage_share)
 
-        def size(operands: Operands) -> float:
-            return operands.weight_bits / 8 if in_bytes else 1
-
-        dense = sum(count * n * k * size(operands) for (operands, n, k), count in self.linears.items())
-        routed = sum(count * e.local * e.weights * size(operands) for (operands, e), count in self.experts.items())
-        ends = size(self.encoded.head) + size(self.encoded.wide) * (self.layout.pp == 1 and not model.tied)
-        return dense * self.stage_share + ends * self.vocabulary * model.hidden, float(routed * self.stage_share)
-
-
-def encode(model: Source, gpu: Path | str, recipe: Recipe | Path | str) -> Encoded:
-    chip, chosen = get_chip(gpu), get_recipe(recipe)
-    return Encoded(read_model(model), chip, chosen)
+    def weight_bytes(self) -> float:
+        """On the fullest GPU. On one GPU, they are exactly the plan's."""
+        stored, layout = self.encoded.stored, self.layout
+        blocks = sum(size / self.ways.get(split, 1) for split, size in stored.by_split.items())
+        if experts := next((experts for _, experts in self.experts), None):
+            blocks += float(stored.experts * (experts.local / experts.count) / experts.tp)
+        ends = stored.embedding + stored.head if layout.pp == 1 else max(stored.embedding, stored.head)
+        return blocks * self.stage_share + ends / layout.tp
 
 
 def usable_bytes(chip: Chip) -> float:

@@ -7,19 +7,27 @@ import numpy as np
 from bittrue.base.errors import BittrueError
 from bittrue.cost.estimate import Constants, Number
 from bittrue.cost.operators.attention import BYTES, attention_dtype
+from bittrue.cost.serving.encoded import Encoded
 from bittrue.cost.serving.forward import Pass, served_pass
-from bittrue.cost.serving.layout import Encoded, Layout, Shard, usable_bytes
+from bittrue.cost.serving.layout import Layout, Shard, usable_bytes
 
 PREFILL_TOKENS = 8192  # that a rank puts in one pass, if that many are waiting
 
 
-def cache_dtype(encoded: Encoded, kv_dtype: str | None) -> str:
-    """By default FP8 where the recipe quantises activations, as served checkpoints do, and otherwise wide."""
+def cache_dtype(encoded: Encoded, kv_dtype: str | None) -> tuple[str, list[str]]:
+    """The plan's unless one is given, and a remark where the two differ."""
+    plan = encoded.priced.plan
+    planned = "fp8" if plan.kv_cache else encoded.wide_dtype
     if kv_dtype is not None:
-        return attention_dtype(kv_dtype, "kv_dtype")
-    if "fp8" in encoded.chip.tflops and any(operands.quantize_reads for operands in encoded.operands):
-        return "fp8"
-    return encoded.wide_dtype
+        given = attention_dtype(kv_dtype, "kv_dtype")
+        return given, [f"The cache is priced as {given}, and the plan's is {planned}."] * (given != planned)
+    narrow = "fp8" in encoded.chip.tflops and any(operands.quantize_reads for operands in encoded.operands)
+    if narrow and encoded.priced.from_recipe and not plan.kv_cache:
+        return "fp8", [
+            f"{plan.name} names no cache format, so an fp8 cache is priced, as servers use beside narrow activations. "
+            f"Add +kv8 to measure its accuracy too, or give kv_dtype={planned}."
+        ]
+    return planned, []
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Server:
         layout.check(encoded.model)
         self.shard, self.layout, self.chip = Shard(encoded, layout, layout.stage_gpus), layout, encoded.chip
         self.kv_dtype, self.algorithm, self.input_len, self.output_len = kv_dtype, algorithm, input_len, output_len
-        self.weight_bytes = sum(self.shard.weights(in_bytes=True))
+        self.weight_bytes = self.shard.weight_bytes()
         self.request_bytes = self.cache_bytes(input_len + output_len) * self.shard.stage_share
         room = np.maximum(0, usable_bytes(self.chip) - self.weight_bytes)
         self.capacity = room // self.request_bytes * layout.attention_dp  # requests
@@ -80,9 +88,9 @@ class Server:
         return Load(running, decode, prompts, run(prompts, self.input_len, 0), run(1, self.input_len, 0))
 
     def timing(self, c: Constants, load: Load) -> Timing:
-        layout, layers, routed = self.layout, len(self.shard.encoded.model.layers), sum(self.shard.experts.values())
+        layout, layers, routed = self.layout, len(self.shard.encoded.model.blocks), sum(self.shard.experts.values())
         # Norms, gates, rotations and routers are too small for any cost but their launches.
-        small = layers * (c["layer_us"] + bool(self.shard.encoded.model.heads.latent) * c["latent_us"])
+        small = layers * (c["layer_us"] + bool(self.shard.encoded.model.attention.latent) * c["latent_us"])
         small += routed * c["routing_us"]
         waiting = load.decode.collectives * c["sync_us"] * 1e-6  # for the slowest GPU
         batch = np.ceil(load.running / (layout.pp * layout.attention_dp))

@@ -8,11 +8,13 @@ import numpy as np
 
 from bittrue.base import names
 from bittrue.base.errors import BittrueError, check_count
-from bittrue.cost.architecture import Source
-from bittrue.cost.serving.layout import Layout, encode, tensor_sizes, usable_bytes
+from bittrue.cost.estimate import Estimates
+from bittrue.cost.serving.encoded import encode
+from bittrue.cost.serving.layout import Layout, tensor_sizes, usable_bytes
 from bittrue.cost.serving.schedule import Server
 from bittrue.cost.serving.service import Pool, Service, ServingEstimate
-from bittrue.recipes.recipe import Recipe
+from bittrue.cost.sources import Source, priced
+from bittrue.recipes.files import RecipeLike
 
 MOST_SEARCHED_GPUS = 1024
 _MOST_REQUESTS = 2048  # on one rank, in a search
@@ -29,12 +31,12 @@ class Search:
         """Each sensible layout that the model fits in."""
         model, node, gpus = self.service.encoded.model, self.service.chip.node_gpus, self.gpus
         sizes = [size for size in range(1, gpus + 1) if size.bit_count() == 1 or (gpus % size == 0 and size <= 256)]
-        for tp in (tp for tp in tensor_sizes(model.heads) if tp <= min(gpus, max(node, 8))):
+        for tp in (tp for tp in tensor_sizes(model.attention) if tp <= min(gpus, max(node, 8))):
             # Copies of a dense model share nothing, so they count as replicas.
             for stage in [size for size in sizes if size % tp == 0] if model.experts else [tp]:
                 ways = {1, stage} if stage <= max(tp, 8) else {stage}
                 for ep in (ep for ep in sorted(ways) if ep <= (model.experts.count if model.experts else 1)):
-                    for pp in (pp for pp in _PIPELINES if pp * stage <= gpus and pp <= len(model.layers)):
+                    for pp in (pp for pp in _PIPELINES if pp * stage <= gpus and pp <= len(model.blocks)):
                         if (server := self.service.server(Layout(tp, pp, ep, stage // tp))).capacity:
                             yield server
 
@@ -65,8 +67,8 @@ class Search:
                 if replicas := int((np.arange(1, copies + 1) * requests / tpot <= feed).sum()):
                     yield 1 / tpot, replicas * requests / tpot, server, int(requests), replicas, pools[replicas - 1]
 
-    def frontier(self, prefill: str) -> list[ServingEstimate]:
-        service, found, best = self.service, [], 0.0
+    def frontier(self, prefill: str) -> Estimates[ServingEstimate]:
+        service, found, best = self.service, Estimates[ServingEstimate](), 0.0
         points = [point for server in self.servers for point in self.points(server, prefill)]
         for _, rate, server, requests, replicas, pool in sorted(points, key=lambda point: (-point[0], -point[1])):
             if rate > best:
@@ -75,7 +77,7 @@ class Search:
                     service.estimate(service.trial(server, float(requests)), requests, replicas, pool, self.gpus)
                 )
         if not found:
-            weights = sum(service.server(Layout()).shard.weights(in_bytes=True)) / 2**30
+            weights = service.encoded.priced.plan.weight_bytes / 2**30
             raise BittrueError(
                 f"The model does not fit on {self.gpus} x {service.chip}{' twice over' * (prefill == 'separate')}: "
                 f"its weights take {weights:.1f} GiB, each GPU has {usable_bytes(service.chip) / 2**30:.1f} GiB to "
@@ -88,7 +90,7 @@ def serve(
     model: Source,
     *,
     gpu: Path | str,
-    recipe: Recipe | Path | str,
+    recipe: RecipeLike | None = None,
     input_len: int,
     output_len: int,
     concurrency: int,
@@ -102,9 +104,17 @@ def serve(
 ) -> ServingEstimate:
     """A server on tp x attention_dp x pp GPUs, with `concurrency` requests in flight.
 
-    With `prefill_gpus`, that many more GPUs take the prompts, in the layout that suits them best.
+    `model` is a hub name, a folder, a config.json or its dict, or a QuantizedModel. Without `recipe`, it is priced as
+    it is stored. With `prefill_gpus`, that many more GPUs take the prompts, in the layout that suits them best.
+
+    >>> sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    >>> model = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
+    >>> found = serve(model, gpu="h100", recipe="fp8+kv8", input_len=1024, output_len=256, concurrency=16)
+    >>> round(found.weight_bytes / 1e9, 1), found.kv_dtype, found.bound
+    (9.1, 'fp8', 'linear (memory)')
     """
-    service = Service(encode(model, gpu, recipe), input_len, output_len, kv_dtype, all_reduce)
+    source = priced(model, gpu, recipe)
+    service = Service(encode(source), input_len, output_len, kv_dtype, all_reduce, source.asked(model, gpu, recipe))
     check_count("prefill_gpus", prefill_gpus, 0, MOST_SEARCHED_GPUS)
     pool = Search(service, int(prefill_gpus)).pools[prefill_gpus] if prefill_gpus else None
     if prefill_gpus and pool is None:
@@ -116,20 +126,27 @@ def frontier(
     model: Source,
     *,
     gpu: Path | str,
-    recipe: Recipe | Path | str,
+    recipe: RecipeLike | None = None,
     input_len: int,
     output_len: int,
     gpus: int | None = None,
     prefill: str = "any",
     kv_dtype: str | None = None,
     all_reduce: str = "auto",
-) -> list[ServingEstimate]:
+) -> Estimates[ServingEstimate]:
     """The ways to use `gpus` (default: a node) that no other beats both for a user and for a GPU, fastest user first.
 
-    `prefill` is "shared", "separate" or "any".
+    `model` and `recipe` are as in `serve`. `prefill` is "shared", "separate" or "any". The list has a `.to_json()`.
+
+    >>> sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    >>> model = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
+    >>> quickest, *_, cheapest = frontier(model, gpu="h100", recipe="fp8", input_len=1024, output_len=256)
+    >>> quickest.layout.tp > cheapest.layout.tp
+    True
     """
     prefill = names.choose("kind of prefill", prefill, ("any", "shared", "separate"))
-    service = Service(encode(model, gpu, recipe), input_len, output_len, kv_dtype, all_reduce)
+    source = priced(model, gpu, recipe)
+    service = Service(encode(source), input_len, output_len, kv_dtype, all_reduce, source.asked(model, gpu, recipe))
     gpus = service.chip.node_gpus if gpus is None else gpus
     check_count("gpus", gpus, 1, MOST_SEARCHED_GPUS)
     return Search(service, int(gpus)).frontier(prefill)

@@ -1,15 +1,18 @@
 """One layout's latency, throughput and energy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bittrue.base import names
-from bittrue.cost.estimate import Estimate, Number, check_sizes, fit_for, labels, largest
+from bittrue.cost.estimate import Estimate, Number, beyond_timings, check_sizes, fit_for, labels, largest
 from bittrue.cost.operators import collectives
 from bittrue.cost.operators.power import board_remarks, board_watts
+from bittrue.cost.serving.encoded import Encoded
 from bittrue.cost.serving.forward import Pass
-from bittrue.cost.serving.layout import Encoded, Layout, usable_bytes
+from bittrue.cost.serving.layout import Layout, usable_bytes
 from bittrue.cost.serving.schedule import PREFILL_TOKENS, Load, Server, Timing, cache_dtype
 
 _FAR_FROM_PEAK = 0.2  # kernels that reach less of either peak than this are too small to fill the GPU
@@ -19,6 +22,7 @@ _FAR_FROM_PEAK = 0.2  # kernels that reach less of either peak than this are too
 class ServingEstimate(Estimate):
     """`seconds` is one request's time from arrival to its last token; `bound` is what limits its output tokens."""
 
+    plan: str  # its digest
     ttft_seconds: float
     tpot_seconds: float
     tokens_per_second: float  # output tokens, over all GPUs
@@ -62,17 +66,30 @@ class Pool:
 
 
 class Service:
-    """A model, a recipe, a GPU and a length of request, to be tried in any layout."""
+    """A plan, a GPU and a length of request, to be tried in any layout."""
 
     def __init__(
-        self, encoded: Encoded, input_len: int, output_len: int, kv_dtype: str | None, all_reduce: str
+        self,
+        encoded: Encoded,
+        input_len: int,
+        output_len: int,
+        kv_dtype: str | None,
+        all_reduce: str,
+        asked: Mapping[str, Any],
     ) -> None:
         check_sizes(input_len=input_len, output_len=output_len)
         self.encoded, self.chip, self.input_len, self.output_len = encoded, encoded.chip, input_len, output_len
-        self.kv_dtype = cache_dtype(encoded, kv_dtype)
+        self.kv_dtype, cache_remarks = cache_dtype(encoded, kv_dtype)
         self.algorithm = names.choose("all-reduce algorithm", all_reduce, collectives.ALGORITHMS)
         collectives.check_algorithm(self.chip, self.algorithm)
         self.fit = fit_for("serving", self.chip, ("engine",))
+        lengths, most = {"input_len": input_len, "output_len": output_len}, encoded.model.positions
+        self.doubts = [*self.fit.notes, *encoded.doubts, *beyond_timings("serving", **lengths)]
+        self.remarks = [*encoded.remarks, *cache_remarks, *board_remarks(self.chip, encoded.operands[0])]
+        if 0 < most < input_len + output_len:
+            self.remarks.append(f"A request is longer than the {most:,} tokens that the configuration allows.")
+        self.asked = {**asked, "input_len": int(input_len), "output_len": int(output_len)}
+        self.asked |= {"all_reduce": all_reduce} | ({} if kv_dtype is None else {"kv_dtype": kv_dtype})
 
     def server(self, layout: Layout) -> Server:
         return Server(
@@ -92,7 +109,8 @@ class Service:
         server, load, timing = trial.server, trial.load, trial.timing
         running, prefiller = float(load.running), pool.trial if pool else trial
         parts = {name: float(part) for name, part in timing.decode_parts.items()}
-        doubts = [*self.fit.notes, *load.decode.doubts, *prefiller.load.prefill.doubts]
+        doubts = [*self.doubts, *load.decode.doubts, *prefiller.load.prefill.doubts]
+        doubts += beyond_timings("serving", concurrency=running)
         if pool is None:
             ttft, tpot, rate = map(float, server.shared_latency(timing, running, concurrency))
             parts["prefill"] = float(timing.stall)
@@ -111,7 +129,7 @@ class Service:
             kernels = load.decode.linear + load.decode.attention + load.decode.experts
             limit = largest(load.decode.limits | {"latency": _FAR_FROM_PEAK * kernels})
             bound = f"{bound} ({limit})"
-        remarks = [*self.encoded.remarks, *board_remarks(self.chip, self.encoded.operands[0])]
+        remarks = [*self.remarks]
         if running < concurrency:
             starved = running < server.capacity
             short, bound = ("The prefill GPUs can feed", "prefill GPUs") if starved else ("The cache holds", bound)
@@ -129,6 +147,8 @@ class Service:
         return ServingEstimate(
             seconds=ttft + (self.output_len - 1) * tpot,
             bound=bound,
+            asked=self.asked,
+            plan=self.encoded.priced.plan.digest,
             ttft_seconds=ttft,
             tpot_seconds=tpot,
             tokens_per_second=rate * replicas,

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from bittrue.base.errors import BittrueError
+from bittrue.base.results import Record
 from bittrue.formats import elements as el
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Scheme, element_of
@@ -43,7 +44,7 @@ class Circuit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MacEstimate:
+class MacEstimate(Record):
     """One multiply-add at 45 nm."""
 
     energy_pj: float
@@ -138,6 +139,9 @@ def mac(inputs: Datapath | Inputs, accumulate: Format | str | None = None) -> Ma
     """One multiply-add of a datapath, or of a lone multiplier and adder for a format, a scheme or a pair of them.
 
     `accumulate` defaults to int32 for integers and to fp32, or fp64 if an input is that, for the rest.
+
+    >>> round(mac("int8").energy_pj, 2), mac("int8").basis
+    (0.3, 'table')
     """
     if isinstance(inputs, Datapath):
         path = inputs if accumulate is None else replace(inputs, accumulate=el.get_format(accumulate))

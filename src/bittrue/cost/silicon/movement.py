@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.results import Record
 from bittrue.cost.estimate import Number, check_sizes, largest
 from bittrue.cost.operators.operands import stored_bits
 from bittrue.cost.silicon.mac import Curve, along, mac
@@ -24,7 +25,7 @@ _SUM_BITS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataflowEstimate:
+class DataflowEstimate(Record):
     """A whole GEMM at 45 nm."""
 
     stationary: tuple[str, str]  # the operand that stays in the buffer, and the one that stays in the local SRAM
@@ -53,6 +54,10 @@ def dataflows(
     """The best tiling for each choice of what stays in the buffer and in the local SRAM, least energy first.
 
     A pair of `inputs` is the m x k activation's and the k x n weight's.
+
+    >>> best, *_, worst = dataflows(4096, 4096, 4096, inputs="int8")
+    >>> best.energy_pj < worst.energy_pj, list(best.parts_pj)
+    (True, ['arithmetic', 'dram', 'buffer', 'local'])
     """
     check_sizes(m=m, n=n, k=k)
     check_count("buffer_kib", buffer_kib, 1, 1 << 20)

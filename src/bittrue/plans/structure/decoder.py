@@ -2,22 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 from bittrue.base import names
-from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.errors import BittrueError
 from bittrue.plans.structure.families import FAMILIES, Flag
 from bittrue.plans.structure.layers import Layer, Matrix, Structure, fused_with
+from bittrue.plans.structure.settings import Settings
 
-_SYNONYMS = {
-    "hidden_size": ("n_embd",),
-    "num_hidden_layers": ("n_layer",),
-    "num_attention_heads": ("n_head",),
-    "intermediate_size": ("n_inner", "ffn_dim"),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
-    "max_position_embeddings": ("n_positions",),
-}
+HEAD = "lm_head"
+_OUTER = ("tie_word_embeddings",)  # what a multimodal model decides for its language model
 _LIMITS = {r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth": 1024, r"(num|n)_(local_|routed_)?experts": 1 << 16}
 
 
@@ -58,13 +55,20 @@ class Block:
     experts: Routed | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decoder:
     hidden: int
     vocabulary: int
-    embedding: int  # elements
+    embedding: int  # the width of its table, and of what the head reads
+    positions: int  # the most tokens that it is made for; 0 if the configuration does not say
     blocks: tuple[Block, ...]
     structure: Structure
+    tower: frozenset[str]  # the modules that text never reaches
+
+    @cached_property
+    def text(self) -> Structure:
+        """As a text task sees it."""
+        return self.structure.without(self.tower.__contains__) if self.tower else self.structure
 
     @property
     def attention(self) -> Attention:
@@ -75,9 +79,21 @@ class Decoder:
         return next((block.experts for block in self.blocks if block.experts), None)
 
 
+@dataclass(frozen=True)
+class _Spelt:
+    text: str
+    config: Mapping[str, Any] = field(compare=False)
+
+
 def read_decoder(config: Mapping[str, Any]) -> Decoder:
-    check_limits(config)
-    return _Reader(config).decoder()
+    """Equal configurations give the same object, since a sweep reads one many times."""
+    return _read(_Spelt(repr(dict(config)), config))
+
+
+@lru_cache(maxsize=16)
+def _read(spelt: _Spelt) -> Decoder:
+    check_limits(spelt.config)
+    return _Reader(deepcopy(dict(spelt.config))).decoder()
 
 
 def check_limits(config: Mapping[str, Any]) -> None:
@@ -90,30 +106,14 @@ def check_limits(config: Mapping[str, Any]) -> None:
                 raise BittrueError(f"{key}={value} is past the limit of {most}; check the configuration.")
 
 
-class _Reader:
+class _Reader(Settings):
     def __init__(self, config: Mapping[str, Any]) -> None:
         if (family := names.find(kind := config.get("model_type"), FAMILIES)) is None:
             raise names.unknown("architecture (model_type)", kind, sorted(FAMILIES))
-        if not isinstance(text := config.get(family.text) if family.text else {}, Mapping):
-            raise BittrueError(f"the configuration has no {family.text}; give the model's whole config.json.")
-        self.family, self.given, self.config = family, config, {**family.defaults, **text, **config}
-        self.hidden = self.size("hidden_size")
+        text = Settings(config).table("text_config") if family.tower else {}
+        super().__init__({**family.defaults, **config, **text} | {key: config[key] for key in _OUTER if key in config})
+        self.family, self.given, self.hidden = family, config, self.size("hidden_size")
         self.others = 0  # elements outside the layers' matrices, counted as the parts are read
-
-    def size(self, key: str, default: int | None = None, most: int = 1 << 24) -> int:
-        """A missing key gives `default`, or is refused where there is none."""
-        for name in (key, *_SYNONYMS.get(key, ())):
-            if (value := self.config.get(name)) is not None:
-                check_count(name, value, 0 if default == 0 else 1, most)
-                return int(value)
-        if default is None:
-            raise BittrueError(f"the configuration has no {key}; give the model's whole config.json.")
-        return default
-
-    def listed(self, key: str) -> list[Any]:
-        if not isinstance(found := self.config.get(key), list | tuple | None):
-            raise BittrueError(f"{key}={found!r} is not allowed; give a list.")
-        return list(found or ())
 
     def linear(self, name: str, n: int, k: int, split: str, bias: Flag = False, role: str = "linear") -> Linear:
         self.others += n * bool(self.config.get(bias) if isinstance(bias, str) else bias)
@@ -121,7 +121,9 @@ class _Reader:
 
     def decoder(self) -> Decoder:
         family, hidden, vocabulary = self.family, self.hidden, self.size("vocab_size")
-        blocks = [self.block(index, window) for index, window in enumerate(self.windows(self.size("num_hidden_layers")))]
+        blocks = [
+            self.block(index, window) for index, window in enumerate(self.windows(self.size("num_hidden_layers")))
+        ]
         width, outer = self.size("word_embed_proj_dim", hidden), family.blocks.rpartition(".")[0]
         ends = [Linear(f"{outer}.project_in", hidden, width, ""), Linear(f"{outer}.project_out", width, hidden, "")]
         linears = [*(linear for block in blocks for linear in block.linears), *ends * (width != hidden)]
@@ -132,7 +134,9 @@ class _Reader:
 
         known, transposed = {linear.name for linear in linears}, family.transposed and not self.size("num_experts", 0)
         layers = [
-            Layer(each.name, each.role, (Matrix("weight", each.n, each.k, 1, transposed),), fused_with(each.name, known))
+            Layer(
+                each.name, each.role, (Matrix("weight", each.n, each.k, 1, transposed),), fused_with(each.name, known)
+            )
             for each in linears
         ]
         for experts in filter(None, (block.experts for block in blocks)):
@@ -140,10 +144,17 @@ class _Reader:
             matrices = tuple(Matrix(*shape, experts.count, family.transposed) for shape in shapes)
             layers.append(Layer(experts.name, "linear", matrices))
         tied = bool(self.config.get("tie_word_embeddings"))
-        layers.append(Layer("lm_head", "head", (Matrix("weight", vocabulary, width, tied=tied),)))
-        attention = tuple(f"{family.blocks}.{index}.{family.attention}" for index in range(len(blocks)))
-        structure = Structure({layer.name: layer for layer in layers}, attention, self.others, config=self.given)
-        return Decoder(hidden, vocabulary, vocabulary * width, tuple(blocks), structure)
+        layers.append(Layer(HEAD, "head", (Matrix("weight", vocabulary, width, tied=tied),)))
+        tower = family.tower(Settings(self.table("vision_config")), hidden) if family.tower else Structure({}, (), 0)
+        listed = {**tower.layers, **{layer.name: layer for layer in layers}}
+        attention = (*tower.attention, *(f"{family.blocks}.{index}.{family.attention}" for index in range(len(blocks))))
+        modules = {name: name for name in (*listed, *attention)}
+        structure = Structure(listed, attention, self.others + tower.others, modules, config=self.given)
+        unused, positions = (
+            frozenset({*tower.layers, *tower.attention}),
+            self.size("max_position_embeddings", 0, 1 << 40),
+        )
+        return Decoder(hidden, vocabulary, width, positions, tuple(blocks), structure, unused)
 
     def windows(self, count: int) -> list[int]:
         window = self.size("sliding_window", 0) if self.config.get("use_sliding_window", True) else 0
@@ -179,14 +190,19 @@ class _Reader:
         family = self.family
         shapes = [(name, width * (1 + name.endswith("gate_up_proj")), self.hidden, "n") for name in family.up]
         shapes.append((family.down, self.hidden, width, "k"))
-        return [self.linear(f"{block}.{name.replace('mlp', place)}", *rest, family.mlp_bias) for name, *rest in shapes]  # type: ignore[call-arg, arg-type]
+        return [
+            self.linear(f"{block}.{name.replace('mlp', place)}", n, k, split, family.mlp_bias)
+            for name, n, k, split in shapes
+        ]
 
     def attention(self, own: str, window: int) -> tuple[Attention, list[Linear]]:
         family, heads = self.family, self.size("num_attention_heads")
         kv_heads, dim = self.size("num_key_value_heads", heads), self.size("head_dim", self.hidden // heads)
         if heads % kv_heads or not dim:
             raise BittrueError(f"{heads} heads of {dim} cannot share {kv_heads} key heads; check the configuration.")
-        self.others += {"": 0, "head": 2 * dim, "whole": (heads + kv_heads) * dim}[family.qk_norm] + family.sinks * heads
+        self.others += {"": 0, "head": 2 * dim, "whole": (heads + kv_heads) * dim}[
+            family.qk_norm
+        ] + family.sinks * heads
         shapes = [(heads, "n"), (kv_heads, "kv"), (kv_heads, "kv")] if family.qkv[1:] else [(heads + 2 * kv_heads, "n")]
         linears = [
             self.linear(f"{own}.{name}", count * dim, self.hidden, split, family.qkv_bias)

@@ -1,8 +1,12 @@
 """How each family of decoders names and sizes its parts, as transformers builds it. A test holds the two equal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from bittrue.plans.structure.layers import Structure
+from bittrue.plans.structure.settings import Settings
+from bittrue.plans.structure.towers import siglip
 
 Flag = bool | str  # or the key of the configuration that says
 
@@ -31,7 +35,7 @@ class Family:
     sinks: bool = False
     spare_positions: int | None = None  # rows beyond the longest window, where positions are learned
     window_period: int = 0  # the last layer of each period has no window
-    text: str = ""  # the key of the language model's configuration, in a multimodal one
+    tower: Callable[[Settings, int], Structure] | None = None  # reads vision_config; the rest is under text_config
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of keys that a config.json may leave out
 
 
@@ -44,20 +48,22 @@ _GEMMA_3 = replace(
     norms=4,
     qk_norm="head",
     window_period=6,
-    defaults={**_GEMMA.defaults, "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4},
+    defaults={
+        **_GEMMA.defaults,
+        "vocab_size": 262208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+    },
 )
 _QWEN = {"use_sliding_window": False}
 _DEEPSEEK_3 = replace(_BIASED, router_bias=True)
 _LAYER_NORMS = Family(qkv_bias=True, out_bias=True, mlp_bias=True, norm_vectors=2)
-_FC = {"up": ("mlp.c_fc",), "down": "mlp.c_proj"}
+_FC: dict[str, Any] = {"up": ("mlp.c_fc",), "down": "mlp.c_proj"}
 
 
 def _with_biases(key: str, **fields: Any) -> Family:
     return replace(_LAYER_NORMS, qkv_bias=key, out_bias=key, mlp_bias=key, defaults=_TIED | {key: True}, **fields)
-
-
-def _like_gpt(**fields: Any) -> Family:
-    return replace(_LAYER_NORMS, **fields)
 
 
 FAMILIES = {
@@ -85,14 +91,15 @@ FAMILIES = {
     "gemma": _GEMMA,
     "gemma2": replace(_GEMMA, norms=4, window_period=2),
     "gemma3_text": _GEMMA_3,
-    "gemma3": replace(_GEMMA_3, blocks="model.language_model.layers", text="text_config"),
+    "gemma3": replace(_GEMMA_3, blocks="model.language_model.layers", tower=siglip),
     "phi3": Family(qkv=("qkv_proj",), up=("mlp.gate_up_proj",)),
     "granite": _LLAMA,
     "olmo": replace(_BIASED, norm_vectors=0),
     "olmo2": replace(_BIASED, qk_norm="whole"),
     "olmoe": replace(_BIASED, qk_norm="whole"),
     "smollm3": replace(_LLAMA, defaults=_TIED),
-    "gpt2": _like_gpt(
+    "gpt2": replace(
+        _LAYER_NORMS,
         blocks="transformer.h",
         attention="attn",
         qkv=("c_attn",),
@@ -102,7 +109,8 @@ FAMILIES = {
         spare_positions=0,
         defaults=_TIED | {"n_positions": 1024},
     ),
-    "gpt_neox": _like_gpt(
+    "gpt_neox": replace(
+        _LAYER_NORMS,
         blocks="gpt_neox.layers",
         attention="attention",
         qkv=("query_key_value",),
@@ -116,6 +124,6 @@ FAMILIES = {
     "opt": _with_biases(
         "enable_bias", blocks="model.decoder.layers", out="out_proj", up=("fc1",), down="fc2", spare_positions=2
     ),
-    "phi": _like_gpt(out="dense", up=("mlp.fc1",), down="mlp.fc2", head_bias=True, norms=1),
+    "phi": replace(_LAYER_NORMS, out="dense", up=("mlp.fc1",), down="mlp.fc2", head_bias=True, norms=1),
     "starcoder2": _with_biases("use_bias", **_FC),
 }
