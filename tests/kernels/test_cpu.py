@@ -259,6 +259,33 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert done.stdout.count(str(99.0**3)) == 2
 
 
+FORK_IN_A_BUILD = """
+import os, signal, threading, numpy as np, bittrue as bt
+from bittrue.kernels.llvm import jit
+x, build, building, forking = np.ones((9, 9), np.float16), jit.build, threading.Event(), threading.Event()
+def held(*arguments):
+    building.set()
+    forking.wait()
+    return build(*arguments)
+jit.build = held
+os.register_at_fork(before=forking.set)
+threading.Thread(target=lambda: bt.matmul(x, x, gpu="h100")).start()
+building.wait()
+if os.fork():
+    os.wait()
+else:
+    signal.alarm(100)
+    print(bt.matmul(x, x, gpu="a100").sum(), flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_during_a_build_can_build(tmp_path):
+    environment = os.environ | {"BITTRUE_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", FORK_IN_A_BUILD], env=environment, text=True) == "729.0\n"
+
+
 def test_an_edit_in_a_sub_folder_changes_the_key_of_the_cache(tmp_path):
     package = shutil.copytree(Path(bt.__file__).parent, tmp_path / "bittrue")
 

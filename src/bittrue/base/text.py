@@ -37,7 +37,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             if (encoding := found["encoding"]) is None:
                 raise BittrueError(f"{path} holds binary data, or text in an unknown encoding; save it as UTF-8.")
             yield io.TextIOWrapper(raw, encoding.replace("ascii", "utf-8"))  # which ASCII is the start of
-    except UnicodeError:
+    except UnicodeDecodeError:
         raise BittrueError(f"{path} is not in one encoding throughout; save it as UTF-8.") from None
     except OSError as error:
         raise BittrueError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None

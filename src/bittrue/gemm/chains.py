@@ -41,11 +41,7 @@ def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp
     product = Product(left, right, index[0], index[1], dp, None, c_emin, every)
     if c is not None:
         product = replace(product, c=np.broadcast_to(c.astype(product.dtype, copy=False), shape).reshape(product.shape))
-    if order.split_k == 1:
-        return _run(product, order).reshape(shape)
-    parts = (_run(part, order) for part in _split(product, order))
-    with np.errstate(all="ignore"):
-        return (reduce(np.add, parts) if order.combine == "serial" else _pairwise(list(parts))).reshape(shape)
+    return (_run if order.split_k == 1 else _in_parts)(product, order).reshape(shape)
 
 
 def _run(product: Product, order: Order) -> NDArray[Any]:
@@ -97,17 +93,33 @@ def _as_one_matrix(operand: Operand) -> Operand:
     return operand.mapped(lambda x: x.reshape(1, x.shape[0] * x.shape[1], x.shape[2]))
 
 
-def _split(product: Product, order: Order) -> Iterator[Product]:
-    """One product for each part of K. The first takes c. Tiles count A's k, which for a sparse A is what it stores."""
+def _in_parts(product: Product, order: Order) -> NDArray[Any]:
+    """Split-K. The first part takes c. Tiles count A's k, which for a sparse A is what it stores."""
     dp, parts, k = product.datapath, order.split_k, product.a.k
     every = product.promote_every if product.a.chain_scales is not None else None
     tile = math.lcm(order.library.split_tile, dp.k, dp.block if dp.scale else 1, every or 1)
     run = tile if order.library.round_robin else tile * max(1, -(-k // (tile * parts)))
-    if 0 < (filled := -(-k // run)) < parts:
+    filled = min(parts, max(1, -(-k // run)))
+    if k and filled < parts:
         warn(f"split_k={parts} makes only {filled} part{'s' * (filled > 1)}: K is dealt out in runs of {run}.")
-    whole = replace(product, a=_unpacked(product.a), b=_unpacked(product.b))
-    for i in range(parts):
-        yield replace(_within(whole, range(i * run, k, parts * run), run), c=None if i else product.c)
+    if k > parts * run:
+        product = replace(product, a=_unpacked(product.a), b=_unpacked(product.b))
+
+    def part(i: int) -> NDArray[Any]:
+        starts = range(i * run, k, parts * run)
+        return _run(replace(_within(product, starts, run), c=None if i else product.c), order)
+
+    groups = [[i] for i in range(parts)] if order.combine == "serial" else _pairs(parts)
+    kept = filter(None, ([i for i in group if i < filled] for group in groups))
+    with np.errstate(all="ignore"):
+        total: NDArray[Any] = reduce(np.add, (reduce(np.add, map(part, group)) for group in kept))
+        return total + 0 if filled < parts else total  # All that an empty part does is turn -0 into +0.
+
+
+def _pairs(parts: int) -> list[list[int]]:
+    """cuBLASLt's order on Ada: start from the last part, and add the others two at a time."""
+    last, half = parts - 1, -(-parts // 2)
+    return [[last], *([i, i + half] if i + half < last else [i] for i in range(half))]
 
 
 def _in_stretches(product: Product) -> NDArray[Any]:
@@ -116,24 +128,44 @@ def _in_stretches(product: Product) -> NDArray[Any]:
     Each stretch starts from the result of the last, as its first instruction would have.
     """
     dp, k = product.datapath, product.a.k
+    if k <= _STRETCH or (dp.kind == "log" and not product.promote_every):  # Its bins are summed once, at the end.
+        return kernels.multiply(product)
     step = math.lcm(dp.k, dp.block if dp.scale else 1, product.promote_every or 1, 32)
     stretch = max(1, _STRETCH // step) * step
-    if k <= stretch or (dp.kind == "log" and not product.promote_every):  # Its bins are summed once, at the end.
-        return kernels.multiply(product)
-    rest = replace(product, a=_unpacked(product.a), b=_unpacked(product.b))
     for start in range(0, k, stretch):
-        total = kernels.multiply(_within(rest, [start], stretch))
-        rest = replace(rest, c=total, c_emin=0 if dp.kind == "integer" else dp.sum_format.emin)
+        total = kernels.multiply(_within(product, [start], stretch))
+        product = replace(product, c=total, c_emin=0 if dp.kind == "integer" else dp.sum_format.emin)
     return total
 
 
 def _within(product: Product, starts: Sequence[int], length: int) -> Product:
-    """Only these runs of k. Each starts where a block of scales and a chain do."""
+    """Only these runs of k. Each starts where a block of scales and a chain do.
+
+    A single run is a view. Several are gathered, for which the codes must be unpacked.
+    """
     dp = product.datapath
 
     def share(side: Operand, span: int) -> Operand:
-        ks = (np.array(starts, np.intp)[:, None] * span + np.arange(length * span)).ravel()
-        return _columns(side, ks[ks < side.k], dp.block * span, (product.promote_every or 1) * span)
+        runs = [range(start * span, min((start + length) * span, side.k)) for start in starts] or [range(0)]
+
+        def some(x: Any, ks: int = 1, entries: int = 1) -> Any:
+            """`x` has that many entries for that many k."""
+            if x is None:
+                return None
+            first, stop = runs[0].start * entries // ks, -(-runs[-1].stop * entries // ks)
+            if len(runs) == 1:
+                return x[..., first:stop]
+            places = (np.array(starts)[:, None] * span // ks + np.arange(length * span // ks)).ravel()
+            return x.take(places[places < stop], axis=-1)
+
+        return replace(
+            side,
+            k=sum(map(len, runs)),
+            codes=some(side.codes, 8, side.fmt.bits) if side.packed else some(side.codes),
+            positions=some(side.positions),
+            block_scales=some(side.block_scales, dp.block * span),
+            chain_scales=some(side.chain_scales, (product.promote_every or 1) * span),
+        )
 
     return replace(product, a=share(product.a, 1), b=share(product.b, 2 if dp.sparsity else 1))
 
@@ -144,19 +176,3 @@ def _unpacked(operand: Operand) -> Operand:
     matrices, rows, width = operand.codes.shape
     codes = elementwise.repack(operand.codes.reshape(matrices * rows, width), operand.k, operand.fmt.bits, 8)
     return replace(operand, codes=codes.reshape(matrices, rows, operand.k), packed=False)
-
-
-def _columns(operand: Operand, ks: NDArray[Any], block: int, every: int) -> Operand:
-    def some(x: Any, span: int) -> Any:
-        return None if x is None else x.take(ks[::span] // span, axis=-1)
-
-    scales = {"block_scales": some(operand.block_scales, block), "chain_scales": some(operand.chain_scales, every)}
-    return replace(operand, codes=some(operand.codes, 1), positions=some(operand.positions, 1), k=len(ks), **scales)
-
-
-def _pairwise(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    """cuBLASLt's order on Ada: start from the last part, and add the others two at a time."""
-    total, last, half = parts[-1], len(parts) - 1, -(-len(parts) // 2)
-    for i in range(half):
-        total = total + (parts[i] + parts[i + half] if i + half < last else parts[i])
-    return total

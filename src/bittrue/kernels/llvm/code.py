@@ -23,21 +23,21 @@ class Memory:
 
     def __add__(self, index: Index) -> "Memory":
         offset = index.ir if isinstance(index, Value) else I64(index)
-        return Memory(self.pointer.new(self.builder.gep(self._typed(0), [offset])), self.element)
+        return Memory(self.pointer.new(self.builder.gep(self.typed_pointer(0), [offset])), self.element)
 
     def __getitem__(self, index: Index) -> Value:
         return self.load(index, 0)
 
     def __setitem__(self, index: Index, value: Value) -> None:
         """Store a scalar, or a vector that starts there."""
-        self.builder.store(value.ir, (self + index)._typed(value.lanes), align=1)
+        self.builder.store(value.ir, (self + index).typed_pointer(value.lanes), align=1)
 
     def load(self, index: Index, lanes: int) -> Value:
-        return self.pointer.new(self.builder.load((self + index)._typed(lanes), align=1))
+        return self.pointer.new(self.builder.load((self + index).typed_pointer(lanes), align=1))
 
     def count(self) -> Value:
         """The integer here, to which 1 is added before any other thread can read it."""
-        return self.pointer.new(self.builder.atomic_rmw("add", self._typed(0), self.element(1), "monotonic"))
+        return self.pointer.new(self.builder.atomic_rmw("add", self.typed_pointer(0), self.element(1), "monotonic"))
 
     @property
     def address(self) -> Value:
@@ -46,7 +46,7 @@ class Memory:
     def view(self, element: Type) -> "Memory":
         return Memory(self.pointer, element)
 
-    def _typed(self, lanes: int) -> Any:
+    def typed_pointer(self, lanes: int) -> Any:
         return self.builder.bitcast(self.pointer.ir, typed(self.element, lanes).as_pointer())
 
 
@@ -179,12 +179,14 @@ class Code:
 
     def call(self, kernel: Value, words: Memory) -> None:
         """Run the kernel at this address."""
-        self.builder.call(self.builder.inttoptr(kernel.ir, _SIGNATURE.as_pointer()), [words._typed(0)])
+        self.builder.call(self.builder.inttoptr(kernel.ir, _SIGNATURE.as_pointer()), [words.typed_pointer(0)])
 
     def prefetch(self, place: Memory) -> None:
         """A hint, so the address need not be valid."""
         how = [self.constant(setting, I32) for setting in (0, 3, 1)]  # to read, keep, as data
-        place.pointer.intrinsic("llvm.prefetch.p0", ir.VoidType(), [place.pointer.new(place.view(I8)._typed(0)), *how])
+        place.pointer.intrinsic(
+            "llvm.prefetch.p0", ir.VoidType(), [place.pointer.new(place.view(I8).typed_pointer(0)), *how]
+        )
 
     def load_some(self, source: Memory, count: Value, lanes: int) -> Value:
         """A vector of the first `count` elements, then zeros. Reads nothing beyond them."""
@@ -199,7 +201,7 @@ class Code:
     def _load_part(self, source: Memory, count: Value, zeros: Value) -> Value:
         if self.target.lanes == 16 and 4 <= zeros.lanes <= 64:  # AVX-512 can mask elements of any size
             inside = self.vector(list(range(zeros.lanes)), I8) < count.max(0).to(I8)
-            how = [source.pointer.new(source._typed(zeros.lanes)), self.constant(1, I32), inside, zeros]
+            how = [source.pointer.new(source.typed_pointer(zeros.lanes)), self.constant(1, I32), inside, zeros]
             return zeros.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", zeros.ir.type, how)
         spare = self.array(source.element, zeros.lanes)
         spare[0] = zeros
