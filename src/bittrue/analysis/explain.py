@@ -23,7 +23,6 @@ from bittrue.reference import dot
 from bittrue.reference.matmul import rows
 from bittrue.reference.numbers import Term, exponent_of
 
-VERSION = 1
 LONGEST = 4096  # products in a dot product
 Row = dict[str, Any]
 Exact = Fraction | float  # a float only if it is zero, infinite or NaN
@@ -37,20 +36,20 @@ def parse_number(text: str) -> Exact | None:
             return None
         if "/" in text:
             top, bottom = text.split("/")
-            return _in_range(Fraction(int(top), int(bottom)))
+            return in_range(Fraction(int(top), int(bottom)))
         if text.lstrip("+-").startswith("2^"):
-            return _in_range(Fraction(float.fromhex(text.replace("2^", "0x1p"))))
+            return in_range(Fraction(float.fromhex(text.replace("2^", "0x1p"))))
         number = Decimal(float.fromhex(text)) if "0x" in text.lower() else Decimal(text)
         if number.is_finite() and number and abs(number.adjusted()) > 400:
             raise OverflowError
-        return _in_range(Fraction(number)) if number.is_finite() and number else float(number)
+        return in_range(Fraction(number)) if number.is_finite() and number else float(number)
     except OverflowError:
         raise BittrueError(f"{text} is beyond the range of float64; give a number within it.") from None
     except (InvalidOperation, ValueError, ZeroDivisionError):
         return None
 
 
-def _in_range(x: Fraction) -> Exact:
+def in_range(x: Fraction) -> Exact:
     if x and not float(x):
         raise OverflowError
     return x or 0.0
@@ -73,7 +72,7 @@ def _error(value: float, x: Exact) -> tuple[float, float | None]:
 
 
 def explain_number(x: Exact, formats: list[Format]) -> Row:
-    return {"version": VERSION, "kind": "number", "value": float(x), "rows": [_number_row(x, fmt) for fmt in formats]}
+    return {"value": float(x), "rows": [_number_row(x, fmt) for fmt in formats]}
 
 
 def _number_row(x: Exact, fmt: Format) -> Row:
@@ -146,14 +145,7 @@ def explain_dot(a: list[Exact], b: list[Exact], c: Exact, gpus: list[Gpu], encod
             }
         )
     missing = {str(e): lacking for e in encodings if (lacking := [g.name for g in gpus if (g, e) not in pairings])}
-    return {
-        "version": VERSION,
-        "kind": "dot",
-        "exact": float(exact),
-        "trace": trace,
-        "rows": results,
-        "missing": missing,
-    }
+    return {"exact": float(exact), "trace": trace, "rows": results, "missing": missing}
 
 
 def _trace(a: Any, b: Any, c: Any, encoding: Encoding, dp: Datapath) -> Row:

@@ -1,8 +1,8 @@
-"""What each scheme does to the tensors of a file."""
+"""What each scheme does to some tensors, such as those of a file."""
 
 import difflib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from bittrue.quant.blocks import Blocks, as_rows
 from bittrue.quant.casts import codes_of, floats, values_of
 from bittrue.quant.quantize import quantize
 
-VERSION = 1
 _BINS = 120
 _SLACK = 1 + 2.0**-20  # A block's own maximum may exceed scale * largest element by a rounding.
 
@@ -31,6 +30,8 @@ def read_tensors(path: Path, pattern: str | None) -> Iterator[tuple[str, NDArray
         with path.open("rb") as file:
             head = file.read(9)
         if head.startswith(b"\x93NUMPY"):
+            if pattern is not None:
+                raise BittrueError(f"--tensor has no meaning for {path}, which holds one array; leave it out.")
             yield path.name, to_numpy(np.load(path, mmap_mode="r", allow_pickle=False), str(path))
         elif head[8:] == b"{":
             yield from _safetensors(path, pattern)
@@ -38,7 +39,7 @@ def read_tensors(path: Path, pattern: str | None) -> Iterator[tuple[str, NDArray
             raise BittrueError(
                 f"{path} is neither .npy nor safetensors; save it as one. Pickles (.pt) are never opened."
             )
-    except BittrueError:
+    except (BittrueError, MemoryError):
         raise
     except OSError as error:
         raise BittrueError(
@@ -64,10 +65,12 @@ def _safetensors(path: Path, pattern: str | None) -> Iterator[tuple[str, NDArray
             yield name, to_numpy(file.get_tensor(name), name)
 
 
-def explain_tensors(path: Path, pattern: str | None, encodings: list[Encoding], axis: int) -> dict[str, Any]:
+def explain_tensors(
+    source: str, arrays: Iterable[tuple[str, NDArray[Any]]], encodings: list[Encoding], axis: int
+) -> dict[str, Any]:
     """Each tensor is quantised on its own, and the figures are over all of their elements."""
     totals, tensors, elements, signal = [_Totals(encoding) for encoding in encodings], [], 0, 0.0
-    for name, array in read_tensors(path, pattern):
+    for name, array in arrays:
         x = np.atleast_1d(floats(array))
         if not np.isfinite(x).all():
             raise BittrueError(f"{name} holds NaN or infinity, which have no error to measure; replace them first.")
@@ -76,7 +79,7 @@ def explain_tensors(path: Path, pattern: str | None, encodings: list[Encoding], 
         for each in totals if x.size else ():
             each.add(x, axis)
     if not signal:
-        raise BittrueError(f"{path} holds nothing but zeros; give a tensor with values in it.")
+        raise BittrueError(f"{source} holds nothing but zeros; give a tensor with values in it.")
     rows = [
         {
             "scheme": str(each.encoding),
@@ -89,7 +92,7 @@ def explain_tensors(path: Path, pattern: str | None, encodings: list[Encoding], 
         }
         for each in totals
     ]
-    return {"version": VERSION, "kind": "tensor", "tensors": tensors, "elements": elements, "rows": rows}
+    return {"tensors": tensors, "elements": elements, "rows": rows}
 
 
 @dataclass

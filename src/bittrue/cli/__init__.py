@@ -5,16 +5,19 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
+from typing import Annotated
 
 import typer
 
+import bittrue as bt
 from bittrue.base.errors import BittrueError, BittrueWarning
 from bittrue.cli import cost
 from bittrue.cli.compare import compare
 from bittrue.cli.explain import explain
 from bittrue.cli.export import export
+from bittrue.cli.failures import reason_for
 from bittrue.cli.formats import formats
 from bittrue.cli.generate import generate
 from bittrue.cli.gpus import gpus
@@ -36,6 +39,21 @@ for command in (compare, plan, export, generate, explain, probe, gpus, formats):
 app.add_typer(cost.app, name="cost")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"bittrue {bt.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Those that come before the command."""
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -45,13 +63,31 @@ def main() -> None:
         warnings.simplefilter("default", BittrueWarning)
         warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
-            with _silenced() if helping else nullcontext():
+            with _silenced() if helping else _delivered():
                 app(prog_name="bittrue")
-        except (BittrueError, MemoryError) as error:
-            reason = error if isinstance(error, BittrueError) else "Out of memory; use a smaller model or input."
+        except BrokenPipeError:  # The reader has all that it wants. Typer and Rich end with this status too.
+            sys.exit(1)
+        except Exception as error:
+            if (reason := reason_for(error)) is None:
+                raise
             if not helping or (isinstance(error, LostError) and os.environ.get("LOCAL_RANK", "0") == "0"):
                 say(f"Error: {reason}", "red", error=True)
             sys.exit(2)
+
+
+@contextmanager
+def _delivered() -> Iterator[None]:
+    """Output that cannot be written fails here, where it can be answered, and not while Python shuts down."""
+    if sys.stdout is None:
+        raise BittrueError("Standard output is closed; send it to a file, or to the null device.")
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # which takes what is left in the buffer
+            raise
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """bittrue formats"""
 
-from bittrue.cli.options import Json
-from bittrue.report.catalogue import format_tables, print_formats
-from bittrue.report.output import print_json
+import bittrue as bt
+from bittrue.cli.options import Json, Output
+from bittrue.report.catalogue import print_formats
 
 
 def formats(as_json: Json = False) -> None:
     """List the element formats, the block schemes and the recipes."""
-    (print_json if as_json else print_formats)(format_tables())
+    Output(as_json).print(bt.list_formats(), print_formats)

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.options import Json
-from bittrue.report.catalogue import VERSION, gpu_rows, instruction_rows, print_gpus, print_instructions
-from bittrue.report.output import print_json
+import bittrue as bt
+from bittrue.cli.options import Json, Output
+from bittrue.report.catalogue import print_gpus, print_instructions
 
 
 def gpus(
@@ -14,11 +14,4 @@ def gpus(
     as_json: Json = False,
 ) -> None:
     """List the GPUs, and the formats that each multiplies."""
-    if gpu is None:
-        rows, show = gpu_rows(), print_gpus
-    else:
-        rows, show = instruction_rows(gpu), print_instructions
-    if as_json:
-        print_json({"version": VERSION, "rows": rows})
-    else:
-        show(rows)
+    Output(as_json).print(bt.list_gpus(gpu), print_gpus if gpu is None else print_instructions)

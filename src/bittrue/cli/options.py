@@ -1,6 +1,7 @@
 """What several commands share."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,16 +33,30 @@ class Output:
 
     def __post_init__(self) -> None:
         if self.html:
-            writable_file(self.html, self.force, self.inputs)
+            writable_file(self.html, self.force, _names_in(self.inputs))
 
     def give(self, title: str, result: Result | dict[str, Any], show: Callable[[Any], None], chart: str) -> None:
         """`show` prints the tables, and `chart` names a function of report.charts. Both get plain data."""
-        data = results.as_json(result, finite=False)
         if self.html:  # first, so that a closed pipe loses no page, and a refusal follows no result
             from bittrue.report.page import page
 
-            write_text(self.html, page(title, data, show, chart), self.force)
-        (print_json if self.as_json else show)(data)
+            write_text(self.html, page(title, results.as_json(result, finite=False), show, chart), self.force)
+        self.print(result, show)
+
+    def print(self, result: Result | dict[str, Any], show: Callable[[Any], None]) -> None:
+        """All that a command with no page needs."""
+        (print_json if self.as_json else show)(results.as_json(result, finite=False))
+
+
+def _names_in(inputs: Iterable[object]) -> Iterator[object]:
+    """Each of `inputs`, and each part of a list (a,b) or a pair (a:b)."""
+    for given in inputs:
+        if isinstance(given, list | tuple):
+            yield from _names_in(given)
+        elif isinstance(given, str):
+            yield from filter(None, (given, *map(str.strip, (*given.split(","), *re.split("[,:]", given)))))
+        else:
+            yield given
 
 
 def listed(option: str, given: list[str]) -> list[str]:

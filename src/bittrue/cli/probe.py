@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.options import Json, listed
+import bittrue as bt
+from bittrue.cli.options import Json, Output, listed
 from bittrue.report.explanation import print_survey
-from bittrue.report.output import print_json
 
 
 def probe(
@@ -18,9 +18,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Find the arithmetic of this machine's GPU, or of any matmul. Exits 1 if none fits, or our record differs."""
-    from bittrue.analysis.survey import survey
-
-    result = survey(function, gpu, listed("--inputs", inputs) if inputs else None)
-    (print_json if as_json else print_survey)(result)
-    if any(row["datapath"] is None or row["matches"] == [] for row in result["rows"]):
+    result = bt.survey(function, gpu=gpu, inputs=listed("--inputs", inputs) if inputs else None)
+    Output(as_json).print(result, print_survey)
+    if not result.passed:
         raise typer.Exit(1)

@@ -124,7 +124,7 @@ def explanation(result: Row) -> Charts:
                 _histogram(row["histogram"]),
             )
     elif result["kind"] == "number":
-        held = [row for row in rows if row.get("relative_error") is not None]
+        held = [row for row in rows if row["relative_error"] is not None]
         figure = _figure("", "relative error", yaxis=_LOG | {"dtick": None}, xaxis={"type": "category"})
         yield (
             "Error in each format",

@@ -18,7 +18,7 @@ def _relative(row: Row) -> str:
 def print_number(result: Row) -> None:
     held = [row for row in result["rows"] if row["code"] is not None]
     digits = {row["format"]: 17 if len(row["bits"]) > 40 else 9 if len(row["bits"]) > 30 else 6 for row in held}
-    print_table(("format", "bits", ""), ((row["format"], row.get("bits", ""), row["note"]) for row in result["rows"]))
+    print_table(("format", "bits", ""), ((row["format"], row["bits"], row["note"]) for row in result["rows"]))
     say("")
     print_table(
         ("format", ">next below", ">value", ">next above", ">error", ">relative"),
@@ -68,15 +68,15 @@ def print_dot(result: Row) -> None:
 
 
 def _term(term: Row) -> tuple[object, ...]:
-    cut, shift = term.get("bits_cut", ""), term.get("shift")
-    operands = (_number(term.get(side), 6) for side in "ab")
+    cut, shift = term["bits_cut"], term["shift"]
+    operands = (_number(term[side], 6) for side in "ab")
     shown = cut if len(cut) <= 12 else f"{cut[:9]}..."
     return (
         term["k"],
         *operands,
         _number(term["value"]),
         "" if shift is None else shift,
-        _number(term.get("kept")),
+        _number(term["kept"]),
         shown,
     )
 
