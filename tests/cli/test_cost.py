@@ -57,6 +57,32 @@ def test_options_reach_the_model(run):
     assert first("energy fp16 --gpu v100")["energy_pj"] > first("energy fp16 --gpu v100 --align-bits 12")["energy_pj"]
 
 
+def test_a_result_gives_the_json_that_its_command_prints(run):
+    load, layout = {"gpu": "b200", "input_len": 1024, "output_len": 1024}, {"tp": 8, "dp": 2, "ep": 16}
+    results = {
+        "gemm 64 32 16 --recipe FP8": cost.gemm(64, 32, 16, gpu="b200", recipe="FP8"),
+        "collective all_gather 4096": cost.collective("all_gather", 4096, gpu="b200", gpus=8),
+        "serve [red] --concurrency 4 --kv-dtype fp8": cost.serve("[red]", concurrency=4, kv_dtype="fp8", **load),
+        "serve [red] --recipe nvfp4 --gpus 2": cost.frontier("[red]", recipe="nvfp4", gpus=2, **load),
+        "train [red] --tp 8 --dp 2 --ep 16": cost.train(
+            "[red]", gpu="b200", recipe="bf16", seq_len=4096, batch=64, **layout
+        ),
+        "energy int8 --gemm 64 64 64": cost.energy("int8", gemm=(64, 64, 64)),
+    }
+    for line, result in results.items():
+        assert json.loads(run(f"{line} --json")) == result.to_json(), line
+
+
+def test_the_plan_is_at_the_top_and_in_each_row(run):
+    fp8, nvfp4 = (json.loads(run(f"serve [red] --recipe {name} --gpus 2 --json")) for name in ("fp8", "nvfp4"))
+    assert {row["plan"] for row in fp8["rows"]} == {fp8["plan"]} != {nvfp4["plan"]}
+
+
+def test_a_page_never_replaces_the_configuration(run):
+    with pytest.raises(BittrueError, match="own input"):
+        run("serve [red] --concurrency 1 --force --html [red]/config.json")
+
+
 def test_the_energy_of_a_users_own_format_and_datapath(run, tmp_path):
     text = '[formats.mine]\nexponent_bits = 3\nmantissa_bits = 2\n[[datapaths]]\ninputs = "mine"\nalign_bits = 9'
     (tmp_path / "own.toml").write_text(text)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bittrue import cost
-from bittrue.cost.estimate import fitted_table
+from bittrue.cost.estimate import TIMED, fitted_table
 from tests.support.places import ROOT
 
 
@@ -31,6 +31,17 @@ def test_validation_error(shared, script, model, label, median, mean):
     assert len(errors) > 100
     assert np.median(errors) < median
     assert np.mean(errors) < mean
+
+
+@pytest.mark.parametrize(
+    ("model", "table"),
+    [("gemm", "gemm"), ("attention", "attention"), ("collective", "collectives"), ("serving", "serving_latency")],
+)
+def test_the_timed_range_is_that_of_the_measurements(shared, script, model, table):
+    rows = script.kernels.read(shared / "measured" / f"{table}.csv")
+    assert {name: max(int(row[name.replace("nbytes", "bytes")]) for row in rows) for name in TIMED[model]} == TIMED[
+        model
+    ]
 
 
 def test_the_fit_never_sees_a_held_out_row(shared, script):

@@ -3,9 +3,12 @@
 import codecs
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from bittrue import BittrueError, cost
+from bittrue import BittrueError, BittrueWarning, cost
+from bittrue.cost.operators.gemm import layer_seconds
+from bittrue.cost.plans import lone_decision, priceable
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.hardware.chips.lookup import get_chip
@@ -60,6 +63,7 @@ def test_old_and_announced_gpus():
     assert "memory_gbps" in CHIPS["k20x"].unverified
 
 
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 @pytest.mark.parametrize("gpu", CHIPS)
 def test_no_large_gemm_beats_the_data_sheet(gpu):
     timed = 0
@@ -116,6 +120,26 @@ def test_sparsity():
             cost.gemm(*BIG, gpu=gpu, recipe=recipe)
 
 
+def test_a_stored_scale_saves_a_pass_over_the_input():
+    live, static = (cost.gemm(*BIG, gpu="h100", recipe=name).parts["quantize"] for name in ("fp8", "fp8+static"))
+    assert static / live == pytest.approx((2 + 1) / (4 + 1))
+
+
+def test_a_layer_in_a_model_is_cold_and_has_no_launch():
+    decision = lone_decision(RECIPES["bf16"], priceable("h100"))
+    one, many = layer_seconds(CHIPS["h100"], decision, np.array([1, 8192]), 8192, 8192)
+    assert 1 < one / (2 * 8192**2 / 3350e9) < 1.3
+    assert many == pytest.approx(cost.gemm(*BIG, gpu="h100", recipe="bf16").seconds, rel=0.02)
+
+
+def test_sizes_beyond_the_timings_are_extrapolated():
+    for more, basis in enumerate(("fitted", "extrapolated")):
+        assert cost.gemm(65536 + more, 4096, 4096, gpu="h100", recipe="bf16").basis == basis
+        assert cost.attention(gpu="h100", **PREFILL | {"q_len": 16384 + more}).basis == basis
+        assert cost.attention(gpu="h100", **DECODE | {"past_len": 131071 + more}).basis == basis
+        assert cost.collective("all_reduce", 2**30 + more, gpu="h100", gpus=8).basis == basis
+
+
 def test_expanded_operands_run_at_the_wide_rate():
     recipe = Recipe("r", (Rule(SCHEMES["lns8"], SCHEMES["lns8"], inputs=el.BF16),))
     found = cost.gemm(*BIG, gpu="h100", recipe=recipe)
@@ -167,7 +191,8 @@ def test_a_users_gpu_may_add_a_format_or_stand_alone(tmp_path):
     with pytest.raises(BittrueError, match=r"chip\.tflops"):
         cost.gemm(*BIG, gpu="h100", recipe=recipe)
     own = gpu_file(tmp_path, "tflops = { e3m4 = 1500 }")
-    assert cost.gemm(*BIG, gpu=own, recipe=recipe).peak_flops_per_second == 1500e12
+    with pytest.warns(BittrueWarning, match="it has a rate for e3m4"):
+        assert cost.gemm(*BIG, gpu=own, recipe=recipe).peak_flops_per_second == 1500e12
     figures = "sms=58\nmhz=2040\nl2_mib=48\nmemory_gib=24\nmemory_gbps=300\nwatts=72\ntflops={fp32=30,bf16=121}"
     assert cost.gemm(*BIG, gpu=gpu_file(tmp_path, figures, "l4"), recipe="bf16").peak_flops_per_second == 121e12
 

@@ -7,16 +7,21 @@ import huggingface_hub
 import pytest
 
 from bittrue import BittrueError, cost
-from bittrue.cost.architecture import read_model
 from bittrue.cost.serving.summary import speed_on_one_gpu
-from bittrue.recipes.recipe import RECIPES
-from tests.support.configs import DENSE, MOE, PARAMETERS
+from bittrue.plans.plan import resolve
+from bittrue.plans.structure.decoder import read_decoder
+from bittrue.recipes.recipe import Recipe
+from tests.support.configs import DENSE, MOE, NORMS, PARAMETERS
 
 LENGTHS = {"input_len": 1024, "output_len": 1024}
 
 
 def serve(model=DENSE, **changes):
     return cost.serve(model, **{"gpu": "h100", "recipe": "bf16", "concurrency": 16, **LENGTHS} | changes)
+
+
+def speed(recipe, gpu):
+    return speed_on_one_gpu(resolve(Recipe.load(recipe), read_decoder(DENSE).structure, gpu, fallback=True))
 
 
 def train(model=DENSE, **changes):
@@ -26,10 +31,12 @@ def train(model=DENSE, **changes):
 def test_every_published_model_has_its_size_and_is_served(shared):
     billions = {"DeepSeek-V3": 671.03, "DeepSeek-R1": 671.03, "Llama-3.1-8B": 8.03, "Llama-3.1-70B": 70.55}
     billions |= {"Llama-3.1-405B": 405.85, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3-32B": 32.76}
-    billions |= {"Qwen3-235B-A22B": 235.09, "gpt-oss-20b": 20.91, "gpt-oss-120b": 116.79}
+    billions |= {"Qwen3-235B-A22B": 235.09, "gpt-oss-20b": 20.91, "gpt-oss-120b": 116.83}
     for name, size in billions.items():
         folder = shared / "model-configs" / name
-        assert read_model(folder).parameters / 1e9 == pytest.approx(size, abs=0.006), name
+        structure = read_decoder(json.loads((folder / "config.json").read_text())).structure
+        matrices = sum(matrix.elements for layer in structure.layers.values() for matrix in layer.matrices)
+        assert (matrices + structure.others) / 1e9 == pytest.approx(size, abs=0.006), name
         assert serve(folder, gpu="b200", recipe="nvfp4", tp=8).running == 16
 
 
@@ -43,7 +50,7 @@ def test_latent_and_windowed_caches(shared):
 
 def test_memory_decides_how_many_requests_run():
     few, many = serve(), serve(concurrency=1000)
-    assert (few.weight_bytes, few.cache_bytes) == (2 * PARAMETERS, 16 * 2048 * 40 * 2 * 1024 * 2)
+    assert (few.weight_bytes, few.cache_bytes) == (2 * (PARAMETERS + NORMS), 16 * 2048 * 40 * 2 * 1024 * 2)
     assert many.running == (many.usable_bytes - many.weight_bytes) // (few.cache_bytes / 16) < 1000
     assert many.ttft_seconds > 10 * serve(concurrency=many.running).ttft_seconds
     assert "the rest wait" in many.notes[-1]
@@ -71,9 +78,33 @@ def test_each_kind_of_parallelism():
     assert serve(attention_dp=2, concurrency=32).tpot_seconds == pytest.approx(one.tpot_seconds, rel=0.02)
     spread = serve(MOE, ep=8, attention_dp=8)
     assert (spread.gpus, spread.parts["communication"] > 0) == (8, True)
-    assert spread.weight_bytes == 2 * (read_model(MOE).parameters - 40 * 56 * 3 * 4096 * 2048)
+    assert spread.weight_bytes == serve(MOE, gpu="b300").weight_bytes - 2 * 40 * 56 * 3 * 4096 * 2048
     ring, switch = (serve(tp=8, input_len=8192, all_reduce=how).ttft_seconds for how in ("ring", "switch"))
     assert ring != switch
+
+
+def test_tensor_parallelism_divides_all_but_the_norms_and_copied_key_heads():
+    keys = 2 * 40 * 2 * 1024 * 4096
+    assert serve(tp=8).weight_bytes == 2 * PARAMETERS / 8 + 2 * NORMS
+    assert serve(tp=16).weight_bytes == (2 * PARAMETERS - keys) / 16 + keys / 8 + 2 * NORMS
+
+
+def test_a_load_beyond_the_timings_is_extrapolated_and_goes_on_growing():
+    def long(**changes):
+        return serve(**{"gpu": "b200", "recipe": "fp8", "concurrency": 1} | changes)
+
+    timed, half, whole = (long(input_len=length) for length in (8192, 500_000, 1_000_000))
+    assert [found.basis for found in (timed, half, whole)] == ["fitted", "extrapolated", "extrapolated"]
+    assert "Nothing was timed with input_len above 8,192." in whole.notes
+    assert 3.5 < whole.ttft_seconds / half.ttft_seconds < 4  # attention is quadratic
+    assert 1.5 < whole.tpot_seconds / half.tpot_seconds < 2
+    assert [long(concurrency=count).basis for count in (512, 513)] == ["fitted", "extrapolated"]
+    assert long(output_len=8193).basis == "extrapolated"
+    short = DENSE | {"max_position_embeddings": 2048}
+    assert [any("2,048 tokens" in note for note in long(model=short, input_len=n).notes) for n in (1024, 1025)] == [
+        0,
+        1,
+    ]
 
 
 def test_separate_prefill_gpus_remove_the_stalls():
@@ -88,7 +119,7 @@ def test_a_recipe_file_changes_only_its_layers(tmp_path):
     path = tmp_path / "r.toml"
     path.write_text('[[rules]]\nmatch = "layers.3.mlp"\nrecipe = "w8a16"\n[[rules]]\nmatch = "c_fc"\nrecipe = "fp8"')
     found = serve(recipe=path)
-    assert serve().weight_bytes - found.weight_bytes == 3 * 4096 * 12288
+    assert serve().weight_bytes - found.weight_bytes == 3 * 4096 * 12288 - 4 * (2 * 12288 + 4096)  # a scale a row
     assert any("c_fc matches no layer" in note for note in found.notes)
 
 
@@ -127,6 +158,17 @@ def test_a_training_step():
     assert train(MOE, tp=1, dp=32, ep=32, recompute=True).parts["communication"] > 0
 
 
+def test_training_prices_each_product_in_its_own_format():
+    wide, forward, every = (train(recipe=name, tp=4, dp=2) for name in ("bf16", "fp8", "te_fp8_current"))
+    assert every.parts["linear"] < forward.parts["linear"] < wide.parts["linear"]
+    assert [any("backward products wide" in note for note in step.notes) for step in (wide, forward, every)] == [
+        0,
+        1,
+        0,
+    ]
+    assert train(recipe="te_fp8_delayed", tp=4, dp=2).seconds < every.seconds  # no pass finds the amax
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_configuration_as_people_save_it(tmp_path, encoding):
     (tmp_path / "Config.JSON").write_bytes(json.dumps(DENSE, indent=1).replace("\n", "\r\n").encode(encoding))
@@ -148,12 +190,12 @@ def test_a_hub_name_fetches_only_the_configuration(tmp_path, monkeypatch):
 
 
 def test_compares_speeds_fall_back_to_weights_alone():
-    wide, narrow = (speed_on_one_gpu(DENSE, "a100", RECIPES[name]) for name in ("bf16", "nvfp4"))
+    wide, narrow = (speed(name, "a100") for name in ("bf16", "nvfp4"))
     assert narrow.decode_tokens_per_second > 1.5 * wide.decode_tokens_per_second
     assert narrow.prefill_tokens_per_second == pytest.approx(wide.prefill_tokens_per_second, rel=0.15)
     assert narrow.joules_per_token < wide.joules_per_token
-    assert any("only the weights" in note for note in narrow.notes)
-    native = [speed_on_one_gpu(DENSE, "b200", RECIPES[name]).prefill_tokens_per_second for name in ("bf16", "nvfp4")]
+    assert any("Weight-only" in note for note in narrow.notes)
+    native = [speed(name, "b200").prefill_tokens_per_second for name in ("bf16", "nvfp4")]
     assert native[1] > 1.5 * native[0]
 
 

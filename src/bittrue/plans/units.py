@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from bittrue.base import names
 from bittrue.base.errors import BittrueError
@@ -16,7 +18,7 @@ from bittrue.hardware.arithmetic.lookup import Pair, is_microscaled, usual_patte
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.chips.rates import Chip
 from bittrue.hardware.devices import GpuLike, get_device
-from bittrue.hardware.gpus import Gpu
+from bittrue.hardware.gpus import Gpu, find_gpu
 
 _UNITS: dict[Format, str] = {
     **{fmt: fmt.name for fmt in (el.FP64, el.FP32, el.TF32, el.FP16, el.BF16)},
@@ -38,6 +40,13 @@ class Hardware:
 
     def __str__(self) -> str:
         return self.gpu.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A listed GPU goes by name, so that it comes back equal. A chip's read-only table cannot be pickled."""
+        if find_gpu(self.name) is self.gpu:
+            return _named, (self.name,)
+        chip = self.chip and replace(self.chip, tflops=dict(self.chip.tflops))
+        return Hardware, (self.gpu, chip, self.name, self.own, self.unpriced)
 
     @property
     def usual_dtype(self) -> Format:
@@ -93,6 +102,15 @@ def hardware(gpu: Hardware | GpuLike | None) -> Hardware | None:
     """None stands for "ideal"."""
     if gpu is None or isinstance(gpu, Hardware):
         return gpu
+    return _named(gpu) if isinstance(gpu, str) and not is_toml_path(gpu) else _described(gpu)
+
+
+@lru_cache(maxsize=256)
+def _named(name: str) -> Hardware | None:
+    return _described(name)
+
+
+def _described(gpu: GpuLike) -> Hardware | None:
     if (device := get_device(gpu)) is None:
         return None
     if isinstance(gpu, Datapath):

@@ -115,8 +115,11 @@ class _Reader(Settings):
         self.family, self.given, self.hidden = family, config, self.size("hidden_size")
         self.others = 0  # elements outside the layers' matrices, counted as the parts are read
 
+    def flag(self, flag: Flag) -> bool:
+        return bool(self.config.get(flag) if isinstance(flag, str) else flag)
+
     def linear(self, name: str, n: int, k: int, split: str, bias: Flag = False, role: str = "linear") -> Linear:
-        self.others += n * bool(self.config.get(bias) if isinstance(bias, str) else bias)
+        self.others += n * self.flag(bias)
         return Linear(name, n, k, split, role)
 
     def decoder(self) -> Decoder:
@@ -200,9 +203,8 @@ class _Reader(Settings):
         kv_heads, dim = self.size("num_key_value_heads", heads), self.size("head_dim", self.hidden // heads)
         if heads % kv_heads or not dim:
             raise BittrueError(f"{heads} heads of {dim} cannot share {kv_heads} key heads; check the configuration.")
-        self.others += {"": 0, "head": 2 * dim, "whole": (heads + kv_heads) * dim}[
-            family.qk_norm
-        ] + family.sinks * heads
+        normed = {"": 0, "head": 2, "whole": heads + kv_heads}[family.qk_norm] * self.flag(family.has_qk_norm)
+        self.others += normed * dim * family.norm_vectors + family.sinks * heads
         shapes = [(heads, "n"), (kv_heads, "kv"), (kv_heads, "kv")] if family.qkv[1:] else [(heads + 2 * kv_heads, "n")]
         linears = [
             self.linear(f"{own}.{name}", count * dim, self.hidden, split, family.qkv_bias)

@@ -32,6 +32,7 @@ class Family:
     norms: int = 2  # in a block
     norm_vectors: int = 1  # in each: a weight, and perhaps a bias
     qk_norm: str = ""  # over a "head", or the "whole" projection
+    has_qk_norm: Flag = True
     sinks: bool = False
     spare_positions: int | None = None  # rows beyond the longest window, where positions are learned
     window_period: int = 0  # the last layer of each period has no window
@@ -40,21 +41,16 @@ class Family:
 
 
 _TIED = {"tie_word_embeddings": True}
+_WINDOW = {"sliding_window": 4096}
 _BIASED = Family(qkv_bias="attention_bias", out_bias="attention_bias")
 _LLAMA = replace(_BIASED, mlp_bias="mlp_bias")
 _GEMMA = replace(_BIASED, defaults=_TIED | {"head_dim": 256})
+_GEMMA_2 = replace(_GEMMA, norms=4, window_period=2, defaults={**_GEMMA.defaults, **_WINDOW})
 _GEMMA_3 = replace(
-    _GEMMA,
-    norms=4,
+    _GEMMA_2,
     qk_norm="head",
     window_period=6,
-    defaults={
-        **_GEMMA.defaults,
-        "vocab_size": 262208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "sliding_window": 4096,
-    },
+    defaults={**_GEMMA_2.defaults, "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4},
 )
 _QWEN = {"use_sliding_window": False}
 _DEEPSEEK_3 = replace(_BIASED, router_bias=True)
@@ -68,8 +64,8 @@ def _with_biases(key: str, **fields: Any) -> Family:
 
 FAMILIES = {
     "llama": _LLAMA,
-    "mistral": Family(),
-    "ministral": Family(),
+    "mistral": Family(defaults=_WINDOW),
+    "ministral": Family(defaults=_WINDOW),
     "mixtral": Family(),
     "qwen2": Family(qkv_bias=True, defaults=_QWEN),
     "qwen2_moe": Family(qkv_bias="qkv_bias", defaults=_QWEN | {"qkv_bias": True}),
@@ -83,13 +79,13 @@ FAMILIES = {
         expert_bias=True,
         sinks=True,
         window_period=2,
-        defaults={"attention_bias": True, "head_dim": 64},
+        defaults={"attention_bias": True, "head_dim": 64, "sliding_window": 128},
     ),
     "deepseek_v2": _LLAMA,
     "deepseek_v3": _DEEPSEEK_3,
     "kimi_k2": _DEEPSEEK_3,
     "gemma": _GEMMA,
-    "gemma2": replace(_GEMMA, norms=4, window_period=2),
+    "gemma2": _GEMMA_2,
     "gemma3_text": _GEMMA_3,
     "gemma3": replace(_GEMMA_3, blocks="model.language_model.layers", tower=siglip),
     "phi3": Family(qkv=("qkv_proj",), up=("mlp.gate_up_proj",)),
@@ -124,6 +120,15 @@ FAMILIES = {
     "opt": _with_biases(
         "enable_bias", blocks="model.decoder.layers", out="out_proj", up=("fc1",), down="fc2", spare_positions=2
     ),
-    "phi": replace(_LAYER_NORMS, out="dense", up=("mlp.fc1",), down="mlp.fc2", head_bias=True, norms=1),
+    "phi": replace(
+        _LAYER_NORMS,
+        out="dense",
+        up=("mlp.fc1",),
+        down="mlp.fc2",
+        head_bias=True,
+        norms=1,
+        qk_norm="head",
+        has_qk_norm="qk_layernorm",
+    ),
     "starcoder2": _with_biases("use_bias", **_FC),
 }
