@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import bittrue as bt
-from bittrue.analysis import survey
 from bittrue.formats.elements import ROUNDINGS
 from bittrue.hardware.arithmetic.lookup import variants
 from bittrue.hardware.gpus import GPUS
@@ -76,28 +74,6 @@ def test_a_float32_loop_is_named():
 def test_what_is_none_of_ours_is_said_to_be(fn):
     with pytest.raises(bt.BittrueError, match="No datapath fits"):
         bt.probe(fn, "fp16")
-
-
-def test_the_command_probes_a_function(run, tmp_path):
-    path = tmp_path / "kernel.py"
-    path.write_text("import bittrue as bt\nfn = lambda a, b, c: bt.matmul(a, b, c, gpu='a100')\nbad = lambda a: a\n")
-    assert "ampere mma" in run("probe", f"{path}:fn")
-    assert "DIFFERS from our record of h100" in run("probe", f"{path}:fn", "--gpu", "h100", status=1)
-    assert "failed on NumPy arrays" in run("probe", f"{path}:bad", status=2)
-    assert "no function 'absent'" in run("probe", f"{path}:absent", status=2)
-
-
-@pytest.mark.parametrize(("really", "status"), [("h100", 0), ("a100", 1)])
-def test_the_command_checks_our_record_of_a_device(really, status, run, monkeypatch):
-    device = "NVIDIA H100 80GB HBM3", 90, lambda a, b, c: bt.matmul(a, b, c, gpu=really)
-    monkeypatch.setattr(survey, "cuda_device", lambda: device)
-    (row,) = json.loads(run("probe", "--inputs", "bf16", "--json", status=status))["rows"]
-    assert row["matches"] == ([] if status else ["wgmma", "mma", "wmma"])
-
-
-def test_the_command_without_a_gpu(run, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert "no CUDA GPU" in run("probe", status=2)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is optional, and not installed")

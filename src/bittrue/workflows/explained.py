@@ -1,8 +1,8 @@
 """The results of `explain`: for a number, a dot product and a tensor."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 from bittrue.base.results import Record, Result
 
@@ -26,8 +26,7 @@ class NumberRow(Record):
 
 @dataclass(frozen=True)
 class NumberExplanation(Result):
-    _header: ClassVar[Plain] = {**Result._header, "kind": "number"}
-
+    kind: Literal["number"] = field(default="number", init=False)
     value: float
     rows: tuple[NumberRow, ...]
 
@@ -80,8 +79,7 @@ class DotRow(Record):
 
 @dataclass(frozen=True)
 class DotExplanation(Result):
-    _header: ClassVar[Plain] = {**Result._header, "kind": "dot"}
-
+    kind: Literal["dot"] = field(default="dot", init=False)
     exact: float
     trace: Trace  # of the first row
     rows: tuple[DotRow, ...]
@@ -121,8 +119,7 @@ class TensorRow(Record):
 
 @dataclass(frozen=True)
 class TensorExplanation(Result):
-    _header: ClassVar[Plain] = {**Result._header, "kind": "tensor"}
-
+    kind: Literal["tensor"] = field(default="tensor", init=False)
     tensors: tuple[str, ...]
     elements: int
     rows: tuple[TensorRow, ...]

@@ -63,7 +63,7 @@ def explain(
     if what is None or any(option is not None for option in (a, b, c, gpu)):
         raise BittrueError("Give a number, or a file, or else --a and --b (with --c and --gpu) for a dot product.")
     if (number := _number(what)) is None:
-        return _of_tensors(what, _encodings(formats, _FOR_TENSORS, scaled=True), tensor, -1 if axis is None else axis)
+        return _of_tensors(what, _encodings(formats, _FOR_TENSORS, scaled=True), tensor, axis)
     _refuse("a number", tensor=tensor, axis=axis)
     encodings = _encodings(formats, _FOR_NUMBERS, scaled=False)
     for scheme in (each for each in encodings if isinstance(each, Scheme) and str(each) != each.element.name):
@@ -71,9 +71,15 @@ def explain(
     return NumberExplanation.of(explain_number(number, [element_of(each) for each in encodings]))
 
 
-def _of_tensors(what: PathLike | Array, encodings: list[Encoding], tensor: str | None, axis: int) -> TensorExplanation:
+def _of_tensors(
+    what: PathLike | Array, encodings: list[Encoding], tensor: str | None, axis: int | None
+) -> TensorExplanation:
     if not isinstance(tensor, str | None):
         raise BittrueError('tensor takes a name or a glob, such as "*.mlp.*"; give an array as the first argument.')
+    if axis is None:
+        axis = -1
+    elif not any(isinstance(each, Scheme) for each in encodings):
+        warn("None of these formats has blocks, so --axis changes nothing.")
     if isinstance(what, str | os.PathLike):
         path = path_of(what)
         return TensorExplanation.of(explain_tensors(str(path), read_tensors(path, tensor), encodings, axis))

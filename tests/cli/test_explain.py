@@ -1,5 +1,10 @@
+"""bittrue explain, and bt.explain."""
+
+import dataclasses
 import json
 import math
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -104,3 +109,84 @@ def test_a_pickle_is_never_opened(run, tmp_path):
 )
 def test_refusals(arguments, words, run):
     assert words in run("explain", *arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("0.1 --tensor w", "--tensor"),
+        ("0.1 --axis 0", "--axis"),
+        ("--a 1 --b 1 --tensor w", "--tensor"),
+        ("--a 1 --b 1 --axis -1", "--axis"),
+        ("w.npy --tensor w", "--tensor"),
+    ],
+)
+def test_an_option_is_never_ignored(line, option, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("w.npy", np.ones(4))
+    assert f"{option} has no meaning" in run("explain", *line.split(), status=2)
+
+
+def test_what_has_no_blocks_says_so():
+    with pytest.warns(bt.BittrueWarning, match="--axis changes nothing"):
+        bt.explain(np.ones((2, 2)), formats="bf16", axis=0)
+    with pytest.warns(bt.BittrueWarning, match="mxfp4 is shown as its element, e2m1"):
+        assert bt.explain(100, formats="mxfp4").rows[0].value == 6
+
+
+@pytest.mark.parametrize(
+    ("line", "given"),
+    [
+        ("1/3", {"what": Fraction(1, 3)}),
+        ("0.1 --formats fp64", {"what": Decimal("0.1"), "formats": "fp64"}),
+        ("nan --formats e2m1,bf16", {"what": math.nan, "formats": ("e2m1", "bf16")}),
+        ("-0", {"what": -0.0}),
+        ("0.10009765625", {"what": torch.tensor(0.1, dtype=torch.bfloat16)}),
+        ("9007199254740993 --formats fp64", {"what": np.int64(2**53 + 1), "formats": "fp64"}),
+        ("--a 1,0.5 --b 3,1/3 --c 2", {"a": torch.tensor([1, 0.5]).bfloat16(), "b": [3, "1/3"], "c": np.float16(2)}),
+        ("--a inf --b 1 --gpu v100", {"a": np.array([np.inf]), "b": 1, "gpu": "V100"}),
+    ],
+)
+def test_python_gives_what_the_command_prints(line, given, run):
+    assert json.dumps(bt.explain(**given).to_json(), indent=2) + "\n" == run("explain", *line.split(), "--json")
+
+
+@pytest.mark.parametrize("live", [np.asarray, torch.tensor, lambda x: torch.nn.Parameter(torch.tensor(x.T.copy()).T)])
+def test_a_live_tensor_is_explained_as_its_file_is(live, run, tmp_path):
+    np.save(path := tmp_path / "w.npy", x := np.random.default_rng(0).standard_normal((64, 32), np.float32))
+    printed = json.loads(run("explain", path, "--axis", "0", "--json"))
+    assert bt.explain(path, axis=0).to_json() == printed
+    assert bt.explain(live(x), axis=0).to_json()["rows"] == printed["rows"]
+    assert bt.explain(live(x)).to_json()["rows"] != printed["rows"]
+
+
+def test_records_stand_for_names_and_results_are_frozen():
+    toy = bt.Datapath("fp16", terms=4, align_bits=10)
+    found = bt.explain(a=[1, 2**-12], b=[1, 1], gpu=[toy, "h100"], formats="fp16")
+    assert [row.result for row in found.rows] == [1, 1 + 2**-12]
+    assert bt.explain(0.3, formats=bt.FloatFormat(2, 1)).rows[0].value == 0.5
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        found.trace.steps[0].terms[0].value = 0
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"what": np.ones(4), "tensor": "w"}, "--tensor has no meaning"),
+        ({"tensor": np.ones(4)}, "Give a number"),
+        ({"what": np.ones(4), "axis": 1}, "axis"),
+        ({"what": np.ones(4), "axis": "rows"}, "axis"),
+        ({"what": np.zeros(4)}, "nothing but zeros"),
+        ({"what": 1j}, "real numbers"),
+        ({"what": {"w": 1}}, "real numbers"),
+        ({"what": 10**5000}, "beyond the range"),
+        ({"what": 1, "formats": []}, "is empty"),
+        ({"what": 1, "formats": 8}, "Unknown format"),
+        ({"a": np.ones((2, 2)), "b": [1, 1]}, "give a vector"),
+        ({"a": [1, None], "b": [1, 1]}, "holds None"),
+        ({"a": [1], "b": [1], "c": [1, 2]}, "one number"),
+    ],
+)
+def test_refusals_in_python(given, words):
+    with pytest.raises(bt.BittrueError, match=words):
+        bt.explain(**given)
