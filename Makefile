@@ -3,13 +3,19 @@ BIN := $(CURDIR)/.venv/bin
 # mmasim, an oracle in the tests, looks for ninja on the path.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint benchmark
+LOWEST_TESTS := tests/base tests/recipes tests/gemm/test_matmul.py tests/gemm/test_ideal.py tests/compat \
+	tests/contracts/test_one_model.py tests/contracts/test_released.py tests/report/test_pages.py::test_health
+
+.PHONY: demo test lowest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/bittrue compare
 
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q $(LOWEST_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -27,4 +33,10 @@ benchmark: .venv/installed
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-lowest/installed: .venv/installed .ci/floors.py
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/python .ci/floors.py > .venv-lowest/floors.txt
+	$(BIN)/uv pip install -q --compile-bytecode --python .venv-lowest -c .venv-lowest/floors.txt -e '.[test]'
 	touch $@
