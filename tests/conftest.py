@@ -1,4 +1,3 @@
-import os
 import shutil
 import sys
 
@@ -9,10 +8,6 @@ from bittrue.base import cache
 from bittrue.kernels import device
 from bittrue.kernels.llvm.target import targets
 from tests.support.places import SHARED
-
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other test processes
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this once, when anything first imports it
 
 
 @pytest.fixture
@@ -32,14 +27,6 @@ def triton_runs():
 def target(request, monkeypatch):
     """Each vector width that this machine can run."""
     monkeypatch.setenv("BITTRUE_CPU", request.param)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _fresh_cache(tmp_path_factory):
-    """For kernels and results."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BITTRUE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
-        yield
 
 
 @pytest.fixture(scope="session")

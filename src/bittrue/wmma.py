@@ -31,7 +31,11 @@ _OTHER_SHAPES: dict[Format, tuple[int, int, int]] = {
 
 @dataclass(eq=False)
 class Fragment:
-    """One warp's tile. `x` holds all of it, since how CUDA spreads it over the threads changes no bit."""
+    """One warp's tile. `x` holds all of it, since how CUDA spreads it over the threads changes no bit.
+
+    >>> bt.wmma.fragment("matrix_b", 32, 8, 16, "fp16", gpu="a100").size
+    (16, 8)
+    """
 
     use: str
     shape: tuple[int, int, int]  # m, n, k
@@ -52,7 +56,11 @@ class Fragment:
 
 
 def fragment(use: str, m: int, n: int, k: int, dtype: Format | str, layout: str = "row_major", *, gpu: str) -> Fragment:
-    """`use` is "matrix_a", "matrix_b" or "accumulator"."""
+    """An empty tile, of a shape and type that `gpu` has. `use` is "matrix_a", "matrix_b" or "accumulator".
+
+    >>> bt.wmma.fragment("matrix_a", 16, 16, 8, "tf32", gpu="a100").size
+    (16, 8)
+    """
     use, layout = names.choose("use", use, _USES), names.choose("layout", layout, _LAYOUTS)
     fmt, chip = el.get_format(dtype), get_gpu(gpu)
     offered: dict[Format, list[tuple[int, int, int]]] = {}
@@ -72,11 +80,24 @@ def fragment(use: str, m: int, n: int, k: int, dtype: Format | str, layout: str 
 
 
 def fill(frag: Fragment, value: float) -> None:
+    """Set every element to `value`, rounded to the fragment's type.
+
+    >>> a = bt.wmma.fragment("matrix_a", 16, 16, 16, "fp16", gpu="v100")
+    >>> bt.wmma.fill(a, 2049)
+    >>> a.x[0, 0].item()
+    2048.0
+    """
     frag.x = natural(input_codes(np.full(frag.size, to_numpy(value, "value")), frag.fmt, None), frag.fmt)
 
 
 def load(frag: Fragment, memory: Array, ldm: int | None = None, layout: str | None = None) -> None:
-    """From a matrix of the fragment's size; or, given `ldm`, from the start of flat memory with that stride."""
+    """From a matrix of the fragment's size; or, given `ldm`, from the start of flat memory with that stride.
+
+    >>> a = bt.wmma.fragment("matrix_a", 16, 16, 16, "fp16", gpu="v100")
+    >>> bt.wmma.load(a, np.arange(512, dtype=np.float16), ldm=32)
+    >>> a.x[:3, 0].tolist()
+    [0.0, 32.0, 64.0]
+    """
     array = to_numpy(memory, "memory")
     tile = array[_places(frag, array, ldm, layout)]
     stored = {el.TF32: el.FP32, el.INT4: el.INT8, el.UINT4: el.UINT8}.get(frag.fmt, frag.fmt)
@@ -89,7 +110,16 @@ def load(frag: Fragment, memory: Array, ldm: int | None = None, layout: str | No
 
 
 def mma_sync(d: Fragment, a: Fragment, b: Fragment, c: Fragment, satf: bool = False) -> None:
-    """d = a @ b + c. `satf` clamps an integer sum."""
+    """d = a @ b + c. `satf` clamps an integer sum.
+
+    >>> uses = {"matrix_a": "fp16", "matrix_b": "fp16", "accumulator": "fp32"}
+    >>> a, b, c = (bt.wmma.fragment(use, 16, 16, 16, dtype, gpu="v100") for use, dtype in uses.items())
+    >>> for frag in (a, b, c):
+    ...     bt.wmma.fill(frag, 2)
+    >>> bt.wmma.mma_sync(c, a, b, c)
+    >>> c.x[0, 0].item()
+    66.0
+    """
     for frag, name, use in ((d, "d", _USES[2]), (a, "a", _USES[0]), (b, "b", _USES[1]), (c, "c", _USES[2])):
         if frag.use != use:
             raise BittrueError(f"{name} must be a {use} fragment, not {frag.use}; the order is d, a, b, c.")
@@ -102,7 +132,14 @@ def mma_sync(d: Fragment, a: Fragment, b: Fragment, c: Fragment, satf: bool = Fa
 
 
 def store(memory: Array, frag: Fragment, ldm: int | None = None, layout: str | None = None) -> None:
-    """The reverse of `load`, for an accumulator."""
+    """The reverse of `load`, for an accumulator.
+
+    >>> c, memory = bt.wmma.fragment("accumulator", 16, 16, 16, "fp32", gpu="v100"), np.zeros(512, np.float32)
+    >>> bt.wmma.fill(c, 1)
+    >>> bt.wmma.store(memory, c, ldm=32)
+    >>> memory[14:18].tolist()
+    [1.0, 1.0, 0.0, 0.0]
+    """
     array, tile = to_numpy(memory, "memory"), frag.contents()
     if frag.use != "accumulator" or array.dtype != tile.dtype or not (is_tensor(memory) or array is memory):
         raise BittrueError(f"store writes an accumulator to an array of its own type, {tile.dtype}.")

@@ -65,7 +65,7 @@ def test_a_float32_loop_is_named():
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda a, b, c: np.float32(np.float64(a) @ np.float64(b) + c),
+        lambda a, b, c: (a.astype(np.float64) @ b.astype(np.float64) + c).astype(np.float32),
         lambda a, b, c: float32_loop(a[:, ::-1], b[::-1], c),
         lambda a, b, c: bt.matmul(a, b, c, gpu="h100", promote_every=128),
         lambda a, b, c: c * 0,

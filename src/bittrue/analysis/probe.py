@@ -106,6 +106,10 @@ def probe(fn: BlackBox, inputs: lookup.Inputs, accumulate: Format | str | None =
     """The datapath that gives the bits of `fn(a, b, c)`, which computes a @ b + c on NumPy matrices.
 
     Where no input can tell two datapaths apart, a GPU's is preferred, and then the one with fewer bits.
+
+    >>> found = bt.probe(lambda a, b, c: bt.matmul(a, b, c, gpu="a100"), "fp16")
+    >>> found.terms, found.align_bits
+    (8, 24)
     """
     with np.errstate(all="ignore"):
         subject = _Subject(fn, inputs, accumulate)

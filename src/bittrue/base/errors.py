@@ -4,11 +4,26 @@ import warnings
 
 
 class BittrueError(ValueError):
-    """A refusal. The message names the cause and the remedy."""
+    """A refusal. The message names the cause and the remedy.
+
+    >>> try:
+    ...     bt.cast(1.0, "e4m3", rounding="odd")
+    ... except bt.BittrueError as error:
+    ...     print(str(error).split(".")[0])
+    Unknown rounding 'odd'
+    """
 
 
 class BittrueWarning(UserWarning):
-    """The result stands, but rests on an assumption or leaves something out."""
+    """The result stands, but rests on an assumption or leaves something out.
+
+    To make each one an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=bt.BittrueWarning):
+    ...     bt.datapath("h100", "fp16").evidence
+    'captured'
+    """
 
 
 def warn(message: str) -> None:

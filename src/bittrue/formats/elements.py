@@ -19,6 +19,10 @@ class FloatFormat:
 
     `specials` says which codes are not numbers. "ieee": the top exponent holds infinity and NaN. "fn": the code with
     every exponent and mantissa bit set is NaN. "fnuz": the code of -0 is NaN. "none": every code is a number.
+
+    >>> fp5 = bt.FloatFormat(3, 1, specials="none")
+    >>> fp5.bits, fp5.smallest, fp5.max
+    (5, 0.125, 24.0)
     """
 
     exponent_bits: int
@@ -107,7 +111,11 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class IntFormat:
-    """A two's complement or unsigned integer, times 2^-fraction_bits."""
+    """A two's complement or unsigned integer, times 2^-fraction_bits.
+
+    >>> bt.cast([0.3, 9.0], bt.IntFormat(4, fraction_bits=2)).tolist()
+    [0.25, 1.75]
+    """
 
     bits: int
     _: KW_ONLY

@@ -22,6 +22,9 @@ class Scheme:
     """value = element * scale of its block (* global scale, where there is one).
 
     `scale` may be a scheme itself. The scales are then quantised in their turn, which gives any number of levels.
+
+    >>> bt.Scheme("int4", 16, scale="e4m3").bits_per_element
+    4.5
     """
 
     element: Format

@@ -46,6 +46,9 @@ class LogFormat(TableFormat):
     """A sign bit and a magnitude code n. Zero is n = 0, and any other n means 2^((n - bias) / gamma).
 
     `base`, the ratio of two neighbours, is another way to give `gamma`, the steps in an octave.
+
+    >>> bt.LogFormat(3, gamma=1).levels
+    (-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0)
     """
 
     bits: int
@@ -85,7 +88,11 @@ class LogFormat(TableFormat):
 
 @dataclass(frozen=True)
 class Codebook(TableFormat):
-    """Code i means values[i]. With `fit`, `quantize` replaces the values by as many found by k-means."""
+    """Code i means values[i]. With `fit`, `quantize` replaces the values by as many found by k-means.
+
+    >>> bt.encode([-0.8, 0.1, 3.0], bt.Codebook((-1, 0, 1))).tolist()
+    [0, 1, 2]
+    """
 
     values: tuple[float, ...]
     _: KW_ONLY

@@ -1,7 +1,7 @@
 """Adding along K in a given order: chains, promotion and split-K."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any

@@ -119,11 +119,12 @@ def _matmul(x: Floats, y: Floats) -> Floats:
     # Where torch is loaded its threads are awake, and NumPy's BLAS would fight them for the cores.
     if "torch" not in sys.modules or not all(v.flags.writeable and min(v.strides) >= 0 for v in (x, y)):
         return np.asarray(x @ y)
-    torch = sys.modules["torch"]
+    import torch
+
+    from bittrue.compat.torch import onednn_matmul
+
     left, right = torch.from_numpy(x), torch.from_numpy(y)
     large = x.ndim == y.ndim == 2 and min(x.shape + y.shape) > FEW and x.size * y.shape[1] >= _LARGE
     with torch.autocast("cpu", enabled=False):
         # On a Zen 5, oneDNN takes half as long as MKL, which torch would choose.
-        if large and torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-            return np.asarray(torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "").numpy())
-        return np.asarray(torch.matmul(left, right).numpy())
+        return np.asarray((onednn_matmul(left, right) if large else torch.matmul(left, right)).numpy())

@@ -42,7 +42,14 @@ def matmul(
     split_k: int = 1,
     backend: str = "auto",
 ) -> Array:
-    """The bits that `gpu` (or `datapath`) returns for a @ b + c. Shapes broadcast as in numpy.matmul."""
+    """The bits that `gpu` (or `datapath`) returns for a @ b + c. Shapes broadcast as in numpy.matmul.
+
+    The exact sum here is -0.875, and each generation keeps more of it:
+
+    >>> a, b = np.float16([-8192, -0.5, -0.25, -0.125]), np.float16([1024, 1, 1, 1])
+    >>> [bt.matmul(a, b, np.float32(2**23), gpu=gpu).item() for gpu in ("v100", "a100", "h100")]
+    [0.0, -0.5, -0.75]
+    """
     if (gpu is None) == (datapath is None):
         raise BittrueError("Give either gpu (such as gpu='h100', or 'ideal' for none) or datapath.")
     order = Order(promote_every, split_k, backend=backend)

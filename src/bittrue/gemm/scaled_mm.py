@@ -44,7 +44,13 @@ def scaled_mm(
     combine: str = "serial",
     backend: str = "auto",
 ) -> Array:
-    """a [M, K] times b [K, N], in FP8 or packed FP4. As in torch, the scales' dtype and shape say what they cover."""
+    """a [M, K] times b [K, N], in FP8 or packed FP4. As in torch, the scales' dtype and shape say what they cover.
+
+    >>> from ml_dtypes import float8_e4m3fn
+    >>> a = np.ones((1, 32), float8_e4m3fn)
+    >>> bt.scaled_mm(a, a.T, 0.5, 3.0, gpu="h100", out="fp32").tolist()
+    [[48.0]]
+    """
     sides = scaled_operand(a, scale_a, "a"), scaled_operand(b, scale_b, "b")
     order = Order(None, split_k, combine, backend=backend)
     y, _ = scaled_product(*sides, get_device(gpu), bias, scale_result, el.get_format(out), fast_accum, order)

@@ -22,7 +22,12 @@ _BASE = "h100"  # multiplies whatever a user's datapaths do not
 def datapath(
     gpu: GpuLike, inputs: lookup.Inputs, accumulate: Format | str | None = None, instruction: str | None = None
 ) -> Datapath:
-    """How `gpu` multiplies `inputs` (a format or scheme, or a pair): by default, with its fastest instruction."""
+    """How `gpu` multiplies `inputs` (a format or scheme, or a pair): by default, with its fastest instruction.
+
+    >>> dp = bt.datapath("h100", "e4m3")
+    >>> dp.terms, dp.align_bits, dp.evidence
+    (32, 13, 'captured')
+    """
     chip = real_gpu(gpu)
     found = lookup.select(chip, lookup.get_pair(inputs), accumulate, instruction)
     lookup.warn_if_assumed(chip, found)

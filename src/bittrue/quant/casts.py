@@ -20,7 +20,11 @@ from bittrue.quant.arrays import Array, as_codes, device_of, dtype_of, format_of
 def cast(
     x: Array, fmt: Format | str, *, rounding: str = "nearest_even", saturate: bool = True, seed: int | None = None
 ) -> Array:
-    """The values of `fmt` nearest to `x`: float64 if `x` is or the format needs it, and otherwise float32."""
+    """The values of `fmt` nearest to `x`: float64 if `x` is or the format needs it, and otherwise float32.
+
+    >>> bt.cast([0.3, 2.5, 100.0], "e2m1").tolist()
+    [0.5, 2.0, 6.0]
+    """
     array, fmt = to_array(x), el.get_format(fmt)
     values = values_of(codes_of(array, fmt, rounding, "saturate" if saturate else "ieee", seed), fmt)
     return restore(values.astype(np.float64) if array.dtype == np.float64 else values, device_of(x))
@@ -29,13 +33,21 @@ def cast(
 def encode(
     x: Array, fmt: Format | str, *, rounding: str = "nearest_even", saturate: bool = True, seed: int | None = None
 ) -> Array:
-    """The codes of `cast(x, fmt)`, one to an element, in the narrowest unsigned type."""
+    """The codes of `cast(x, fmt)`, one to an element, in the narrowest unsigned type.
+
+    >>> bt.encode([0.5, -6.0], "e2m1").tolist()
+    [1, 15]
+    """
     codes = codes_of(to_array(x), el.get_format(fmt), rounding, "saturate" if saturate else "ieee", seed)
     return restore(codes, device_of(x))
 
 
 def decode(codes: Array, fmt: Format | str) -> Array:
-    """The value of each code: float32, or float64 if the format needs it."""
+    """The value of each code: float32, or float64 if the format needs it.
+
+    >>> bt.decode([1, 15], "e2m1").tolist()
+    [0.5, -6.0]
+    """
     fmt = el.get_format(fmt)
     return restore(values_of(checked_codes(codes, fmt, "codes"), fmt), device_of(codes))
 

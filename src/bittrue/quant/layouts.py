@@ -14,7 +14,11 @@ from bittrue.quant.casts import checked_codes
 
 
 def swizzle_scales(scales: Array) -> Array:
-    """[rows, blocks] scales, zero-padded to tiles of 128 by 4 and flattened in cuBLAS's order."""
+    """[rows, blocks] scales, zero-padded to tiles of 128 by 4 and flattened in cuBLAS's order.
+
+    >>> bt.testing.swizzle_scales(np.arange(64, dtype=np.uint8)[:, None])[:20:4].tolist()
+    [0, 32, 0, 0, 1]
+    """
     plain = to_numpy(scales, "scales")
     if plain.ndim != 2:
         raise BittrueError(f"scales has shape {plain.shape}; give a matrix of [rows, blocks along K].")
@@ -25,7 +29,12 @@ def swizzle_scales(scales: Array) -> Array:
 
 
 def unswizzle_scales(scales: Array, rows: int, blocks: int) -> Array:
-    """The [rows, blocks] matrix that `swizzle_scales` was given."""
+    """The [rows, blocks] matrix that `swizzle_scales` was given.
+
+    >>> flat = bt.testing.swizzle_scales(np.uint8([[1, 2], [3, 4]]))
+    >>> bt.testing.unswizzle_scales(flat, 2, 2).tolist()
+    [[1, 2], [3, 4]]
+    """
     check_count("rows", rows, 0)
     check_count("blocks", blocks, 0)
     flat, down, across = to_array(scales, "scales"), -(-rows // 128), -(-blocks // 4)
@@ -39,7 +48,11 @@ def unswizzle_scales(scales: Array, rows: int, blocks: int) -> Array:
 
 
 def pack_fp4(codes: Array) -> Array:
-    """Two E2M1 codes to a uint8 along the last axis, the first in the low nibble."""
+    """Two E2M1 codes to a uint8 along the last axis, the first in the low nibble.
+
+    >>> hex(bt.testing.pack_fp4(np.uint8([1, 15])).item())
+    '0xf1'
+    """
     plain = checked_codes(codes, E2M1, "codes")
     if not plain.ndim or plain.shape[-1] % 2:
         raise BittrueError(f"codes has shape {plain.shape}; the last axis must be even, so pad it with a zero.")
@@ -47,6 +60,11 @@ def pack_fp4(codes: Array) -> Array:
 
 
 def unpack_fp4(packed: Array) -> Array:
+    """The E2M1 codes that `pack_fp4` was given, one to a uint8.
+
+    >>> bt.testing.unpack_fp4(np.uint8([0xF1])).tolist()
+    [1, 15]
+    """
     pairs = fp4_pairs(packed)
     if pairs is None or not pairs.ndim:
         raise BittrueError("Packed FP4 is an array of uint8 or torch.float4_e2m1fn_x2; view it as one of those.")

@@ -35,6 +35,9 @@ def quantize(
     """`x` in blocks along `axis`. `block`, `scale_rule` and `clip` replace the scheme's own.
 
     `amax` stands in for the tensor's largest magnitude, for a per-tensor scale that is static or shared.
+
+    >>> bt.quantize([1.0, 5.5, 12.0], "mxfp4").dequantize().tolist()
+    [1.0, 6.0, 12.0]
     """
     scheme = get_scheme(scheme).varied(block=block, scale_rule=scale_rule, clip=clip)
     rounding, seed = rounding_and_seed(rounding, seed)

@@ -47,7 +47,12 @@ class AlongAxis:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized(AlongAxis):
-    """Made by `quantize` or `from_codes`."""
+    """A tensor as codes and scales. Made by `quantize` or `from_codes`.
+
+    >>> q = bt.quantize(np.ones((4, 64)), "mxfp4")
+    >>> q.codes.shape, q.scales.shape, q.nbytes
+    ((4, 64), (4, 2), 136)
+    """
 
     scheme: Scheme
     packed: NDArray[Any]
@@ -58,7 +63,11 @@ class Quantized(AlongAxis):
     def from_codes(
         cls, scheme: Encoding | str, codes: Array, scales: Array, global_scale: Any = None, axis: int = -1
     ) -> "Quantized":
-        """A tensor from parts, shaped as `codes`, `scales` and `global_scale` give them."""
+        """A tensor from parts, shaped as `codes`, `scales` and `global_scale` give them.
+
+        >>> bt.Quantized.from_codes("mxfp4", [1, 15], [128]).dequantize().tolist()
+        [1.0, -12.0]
+        """
         scheme = get_scheme(scheme)
         given = checked_codes(codes, scheme.element, "codes")
         axis = checked_axis(axis, given.shape)

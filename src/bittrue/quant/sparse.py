@@ -25,7 +25,12 @@ _SELECTORS[[0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b0001, 0b0010]] = 0x4, 0x8,
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sparse(AlongAxis):
-    """Made by `sparsify`. It unpacks as `values, metadata`."""
+    """The kept half of a tensor, and its places. Made by `sparsify`. It unpacks as `values, metadata`.
+
+    >>> values, metadata = bt.sparsify(np.float16([[0, 5, 0, 7]]))
+    >>> values.tolist(), bin(metadata.item())
+    ([[5.0, 7.0]], '0b1101')
+    """
 
     pattern: str
     kept: NDArray[Any] | Quantized  # with the sparse axis last
@@ -105,6 +110,9 @@ def sparsify(
     """`w` compressed along `axis`, its kept values quantised to `scheme` if one is given.
 
     A group with too many non-zeros is refused, unless `prune` allows dropping its smallest.
+
+    >>> bt.sparsify(np.float16([[1, -5, 2, 7]]), prune=True).to_dense().tolist()
+    [[0.0, -5.0, 0.0, 7.0]]
     """
     encoding = None if scheme is None else get_encoding(scheme, integers_scaled=True)
     if not isinstance(encoding, Scheme | None):

@@ -48,7 +48,7 @@ def _named(spelt: object) -> Recipe:
     return replace(found, name="+".join([found.name, *chosen]), rules=(rule,), kv_cache=cache)
 
 
-def _option(spelt: str) -> str:
+def _option(spelt: object) -> str:
     if found := names.find(spelt, {option: option for option in _OPTIONS}) or METHODS.find(spelt):
         return found
     raise names.unknown("recipe option", spelt, [*_OPTIONS, *METHODS.names()])

@@ -182,10 +182,8 @@ class Recipe:
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write it as a .toml file, which `load` and every command read. `force` replaces a file.
 
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     Recipe.load("fp8+2:4").save(f"{folder}/sparse.toml")
-        ...     Recipe.load(f"{folder}/sparse.toml").rules[0].sparsity
+        >>> Recipe.load("fp8+2:4").save("sparse.toml")
+        >>> Recipe.load("sparse.toml").rules[0].sparsity
         '2:4'
         """
         from bittrue.recipes.writing import recipe_text

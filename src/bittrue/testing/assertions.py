@@ -20,7 +20,12 @@ _SHOWN = 8  # operands of the first wrong element
 
 
 def assert_same_bits(result: Array, expected: Array, *, any_nan: bool = False) -> None:
-    """Raise AssertionError unless shapes, dtypes and bits are equal. With `any_nan`, every NaN equals every other."""
+    """Raise AssertionError unless shapes, dtypes and bits are equal. With `any_nan`, every NaN equals every other.
+
+    >>> bt.testing.assert_same_bits(np.float32([0.0]), np.float32([-0.0]))
+    Traceback (most recent call last):
+    AssertionError: ...
+    """
     __tracebackhide__ = True
     got, wanted = to_numpy(result, "result"), to_numpy(expected, "expected")
     if (wrong := _wrong(got, wanted, any_nan)).any():
@@ -33,6 +38,9 @@ def assert_matches(
     """Raise AssertionError unless `result` has the bits of `matmul(a, b, c, **options)`.
 
     A result in a narrower float type is compared with that product rounded to nearest even.
+
+    >>> a = np.ones((2, 16), np.float16)
+    >>> bt.testing.assert_matches(np.full((2, 2), 16, np.float32), a, a.T, gpu="h100")
     """
     __tracebackhide__ = True
     got = to_numpy(result, "result")

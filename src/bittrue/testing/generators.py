@@ -46,7 +46,12 @@ class Case(NamedTuple):
 def hard_inputs(
     inputs: Inputs, m: int, n: int, k: int, *, accumulate: Format | str | None = None, seed: int = 0
 ) -> Iterator[Case]:
-    """(name, a [m, k], b [k, n], c [m, n]) for each kind of trouble: NumPy arrays, or Quantized for a scheme."""
+    """(name, a [m, k], b [k, n], c [m, n]) for each kind of trouble: NumPy arrays, or Quantized for a scheme.
+
+    >>> for name, a, b, c in bt.testing.hard_inputs("fp16", 2, 2, 16):
+    ...     mine = bt.matmul(a, b, c, gpu="h100", backend="reference")  # your kernel goes here
+    ...     bt.testing.assert_matches(mine, a, b, c, gpu="h100")
+    """
     for name, size in (("m", m), ("n", n), ("k", k)):
         check_count(name, size)
     check_count("seed", seed, 0)

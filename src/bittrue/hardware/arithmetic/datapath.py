@@ -23,6 +23,10 @@ class Datapath:
     """One step of a dot product, d = c + sum(a[k] * b[k]). docs/arithmetic.md gives the rule for each kind.
 
     Only the built-in records carry evidence: a copy made by `dataclasses.replace` is "assumed".
+
+    >>> narrow = bt.Datapath(("fp16", "fp16"), terms=2, align_bits=4)
+    >>> bt.matmul([1, 1 / 32], [1, 1], datapath=narrow).item()
+    1.0
     """
 
     inputs: tuple[Format, Format]

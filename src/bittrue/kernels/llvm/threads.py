@@ -44,10 +44,9 @@ def run(function: Callable[[int], None], address: int, tasks: int) -> None:
 
 @cache
 def _openmp() -> Any:
-    try:
-        return ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
-        return None
+    from bittrue.compat.torch import openmp_parallel
+
+    return openmp_parallel()
 
 
 @cache
