@@ -4,7 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 LOWEST_TESTS := tests/base tests/recipes tests/gemm/test_matmul.py tests/gemm/test_ideal.py tests/compat \
-	tests/contracts/test_one_model.py tests/contracts/test_released.py tests/report/test_pages.py::test_health
+	tests/contracts/test_one_model.py tests/contracts/test_released.py tests/report/test_pages.py::test_health \
+	tests/kernels/test_cpu.py::test_kernels_run_on_torchs_own_threads
 
 .PHONY: demo test lowest lint benchmark
 

@@ -19,7 +19,7 @@ from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.kernels.cpu import matmul, panels
 from bittrue.kernels.cpu.steps import fused, grouped
-from bittrue.kernels.llvm import jit
+from bittrue.kernels.llvm import jit, threads
 from bittrue.kernels.llvm.target import Target
 from bittrue.testing import assert_same_bits
 from tests.support.datapaths import built_in_datapaths, random_datapath
@@ -130,7 +130,9 @@ def test_the_edge_of_the_quick_fp4_path(scheme, spread, order, target):
                 1, 2, (3, 256 // record.block)
             )
             sides.append(bt.Quantized.from_codes(scheme, codes[:, ::order], bt.encode(sizes[:, ::order], record.scale)))
-        assert_same_bits(*(bt.matmul(sides[0], sides[1].T, datapath=dp, backend=name) for name in ("cpu", "reference")))
+        for c in (None, (rng.integers(-(2**24), 2**24, (3, 3)) >> spread) * 2.0 ** rng.integers(-24, 9)):
+            operands = sides[0], sides[1].T, None if c is None else c.astype(np.float32)
+            assert_same_bits(*(bt.matmul(*operands, datapath=dp, backend=name) for name in ("cpu", "reference")))
 
 
 @pytest.mark.parametrize("inputs", ["fp16", "bf16", "e5m2", "mxfp8", "mxfp4", "nvfp4"])
@@ -148,7 +150,7 @@ def test_activations_with_outliers_and_zeros_stay_on_the_quick_path(inputs, monk
     a[:, 32:96] = a[5] = 0
     b = rng.standard_normal((256, 64)) * 0.02
     assert np.isfinite(bt.matmul(a, b, gpu="b200", inputs=inputs)).all()
-    assert "fp4" in inputs or np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
+    assert np.isfinite(bt.matmul(a, b, np.ones(64), gpu="b200", inputs=inputs)).all()
     if inputs != "nvfp4":  # whose c is added after the tensor scale
         assert np.isnan(bt.matmul(a, b, np.full(64, 2.0**100), gpu="b200", inputs=inputs)).any()
 
@@ -160,8 +162,8 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
     if inputs not in ("bf16", "int8", "fp64"):
         a, b = bt.quantize(a, inputs), bt.quantize(b, inputs, axis=-2)
     whole = bt.matmul(a, b, gpu="b200", inputs=inputs)
-    for threads, slab in (("1", 1), ("5", 70_000), ("3", 1 << 20)):
-        monkeypatch.setenv("BITTRUE_THREADS", threads)
+    for count, slab in (("1", 1), ("5", 70_000), ("3", 1 << 20)):
+        monkeypatch.setenv("BITTRUE_THREADS", count)
         monkeypatch.setattr(matmul, "SLAB", slab)
         assert_same_bits(bt.matmul(a, b, gpu="b200", inputs=inputs), whole)
 
@@ -173,6 +175,14 @@ def test_tiles_slabs_batches_and_threads_change_nothing(inputs, target, monkeypa
     assert_same_bits(bt.matmul(some(a, np.s_[..., 69:, :]), b, gpu="b200", inputs=inputs), whole[..., 69:, :])
     few = some(a, np.s_[..., ::23, :]), some(b, np.s_[..., ::11])
     assert_same_bits(whole[..., ::23, ::11], bt.matmul(*few, gpu="b200", inputs=inputs, backend="reference"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP is GNU's only on Linux")
+def test_kernels_run_on_torchs_own_threads(monkeypatch):
+    monkeypatch.setenv("BITTRUE_THREADS", "2")
+    monkeypatch.setattr(threads, "_pool", None)
+    x = np.ones((99, 99), np.float16)
+    assert (bt.matmul(x, x, gpu="h100") == 99).all()
 
 
 def test_callers_on_several_threads():

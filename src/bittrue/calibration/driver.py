@@ -1,105 +1,148 @@
-"""From a recipe and a few batches to a Fixed: one pass to find the layers, and then one block at a time."""
+"""From a plan and a few batches to each module's state: one pass to find the layers, and then a block at a time."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.nn import Module
 
-from bittrue.base.errors import BittrueError, BittrueWarning
+from bittrue.base.errors import BittrueError, warn
+from bittrue.calibration.batches import inputs_from
+from bittrue.calibration.block import Layer
 from bittrue.calibration.chain import Chain, Inputs
-from bittrue.calibration.tuning import Tuner
-from bittrue.calibration.watching import Layer, watching
-from bittrue.nn.intercept.weights import Anatomy, Weight
-from bittrue.nn.products import Use
-from bittrue.nn.state.layer import Fixed, Site
-from bittrue.nn.state.paging import Shelf, holding, pager_of
-from bittrue.recipes.recipe import Recipe
+from bittrue.calibration.tuning import Tuner, measuring_cache, note_amax
+from bittrue.calibration.watching import on_host, watching
+from bittrue.nn.observers import Use
+from bittrue.nn.session import Session
+from bittrue.nn.state.layer import LayerState, States
+from bittrue.nn.state.paging import holding, pager_of
+from bittrue.plans.plan import Plan
 
 Progress = Callable[[str, int, int], None]  # what is happening, steps done, steps in all
 
 
-def calibrate(
-    model: torch.nn.Module, recipe: Recipe, batches: Iterable[Any], progress: Progress | None = None
-) -> Fixed:
-    """Whatever the recipe's rules ask for, and the codes of every weight that has a scheme. The model is unchanged."""
-    inputs = [Inputs.of(batch) for batch in ([batches] if isinstance(batches, torch.Tensor | Mapping) else batches)]
-    anatomy, report = Anatomy(model), progress or (lambda *_: None)
-    fixed = Fixed(recipe, Shelf() if pager_of(model) else {})
-    tuner, chain = Tuner(anatomy, fixed), Chain(anatomy.modules)
-    methods = any(rule.methods for rule in recipe.rules)
-    layers: dict[Site, Layer] = {}
+def silent(what: str, done: int, total: int) -> None:
+    """A `Progress` that reports nothing."""
 
-    def note(use: Use) -> None:
-        tuner.note_amax(use)
-        if use.weight and use.site not in layers:
-            layers[use.site] = Layer.of(use, use.weight)
-            if recipe.rule_for(use.site[0], use.op):
-                use.check_one_matrix()
 
-    with _evaluating(model), torch.no_grad():
-        with watching(anatomy, fixed, note), chain.recording() if methods else ExitStack():
-            for done, batch in enumerate(inputs):
-                report("calibrating", done, len(inputs))
-                batch.run(model)
-        if not fixed.input_amax:
-            raise BittrueError("Calibration reached no layer; give at least one batch of inputs.")
-        if recipe.kv_cache and not fixed.cache_amax:
-            raise BittrueError("The model has no attention module, and so no KV cache; leave kv8 out.")
-        if methods:
-            _tune(tuner, list(layers.values()), chain.calls(len(inputs)), inputs, report)
-        unreached = [layer for layer in _unreached(anatomy, layers) if tuner.round(layer)]
-        for done, layer in enumerate(layers.values()):
-            report("rounding", done, len(layers))
-            tuner.round(layer)
-    if starved := tuner.starved + [layer.site[1] for layer in unreached if layer.rule(recipe).methods]:
-        fixed.warnings.append(
-            f"No calibration input reached {len(starved)} weights, such as {starved[0]}, so they are rounded to "
-            "nearest. Calibrate on more text."
+@dataclass(frozen=True)
+class Findings:
+    """Those of a plan with no methods serve any other such plan for the same model."""
+
+    states: States = field(default_factory=dict)
+    starved: list[str] = field(default_factory=list)  # experts that no input reached
+
+    def settled(self, plan: Plan) -> tuple[Plan, list[str]]:
+        """The plan, with live scales where no input gave static ones; and a warning, if that or a method fell short."""
+        if not (plan.calibrated and plan.uses_data):
+            return plan, []
+        measured = (
+            state for state in self.states.values() if any(w.input_amax is not None for w in state.weights.values())
         )
-        warnings.warn(fixed.warnings[-1], BittrueWarning, stacklevel=2)
-    return fixed
+        missed = plan.layers.keys() - {state.name for state in measured}
+        decisions = {name: each for name, each in plan.on(None).layers.items() if name in missed}
+        live = {name: replace(each.rule, static=False) for name, each in decisions.items() if each.rule.static}
+        starved = [*self.starved, *(name for name, each in decisions.items() if each.methods or name in live)]
+        message = (
+            f"No calibration input reached {len(starved)} weights, such as {starved[0]}, so they are rounded to "
+            f"nearest{', and their activations have live scales' * bool(live)}. Calibrate on more text."
+            for _ in starved[:1]
+        )
+        return plan.amended(live), list(message)
+
+
+def calibrate(model: Module, plan: Plan, batches: Any, progress: Progress = silent, group: Any = None) -> Findings:
+    """The model is unchanged. No GPU plays a part, so all get the same codes. The ranks of `group` share amaxes."""
+    plan, inputs = plan.on(None), inputs_from(model, batches)
+    with _evaluating(model), torch.inference_mode(False), torch.no_grad(), on_host(model, plan.structure) as session:
+        session.by_expert, tuner, chain = True, Tuner(session, plan), Chain(model)
+        if plan.methods and session.sites.group:
+            raise BittrueError(f"{plan.methods[0]} needs whole weights; use quantize_model before fully_shard.")
+        layers: dict[tuple[LayerState, str], Layer] = {}
+
+        def note(use: Use) -> None:
+            note_amax(use)
+            if plan.methods and use.weight and (key := (use.site.holder, use.site.key)) not in layers:
+                layers[key] = _layer(session, plan, use)
+
+        with (
+            watching(session, note),
+            measuring_cache(session, plan),
+            chain.recording() if plan.methods else nullcontext(),
+        ):
+            for done, batch in enumerate(inputs):
+                progress("calibrating", done, len(inputs))
+                batch.run(model)
+        states = {state.path: state for state in session.sites.states.values()}
+        if not any(state.weights for state in states.values()):
+            raise BittrueError("Calibration reached no layer; give at least one batch of inputs.")
+        if plan.kv_cache and not any(state.cache_amax for state in states.values()):
+            raise BittrueError("The model has no attention module, and so no KV cache; leave kv8 out.")
+        if plan.methods:
+            _tune(tuner, list(layers.values()), chain.calls(len(inputs)), inputs, progress)
+        elif group := group or session.sites.group:
+            _share(states, group)
+    return Findings({path: state.copy(owner=None, lent=False) for path, state in states.items()}, tuner.starved)
+
+
+def _layer(session: Session, plan: Plan, use: Use) -> Layer:
+    site, weight = use.site, use.weight
+    assert weight
+    decision = plan.decide(site.layer.name, site.role)
+    if decision.methods:
+        use.check_one_matrix()
+    if site.role == "conv" and (method := decision.rule.fit or decision.rule.prune):
+        raise BittrueError(f"{method} is for linear layers; give {site.layer.name} a plain rule.")
+    transposed = (use.w.stride(-1) != 1 and use.w.stride(-2) == 1) ^ (weight.parameter.stride(-1) != 1)
+    amax = partial(session.codes.shared_amax, session.codes.siblings(plan, site.layer.name))
+    return Layer(site.layer.name, site.role, decision, weight, site.holder, use.w.shape, transposed, amax)
 
 
 def _tune(
-    tuner: Tuner, layers: list[Layer], blocks: dict[str, list[Inputs]], inputs: list[Inputs], report: Progress
+    tuner: Tuner, layers: list[Layer], blocks: dict[Module, list[Inputs]], inputs: list[Inputs], progress: Progress
 ) -> None:
     """What lies outside the chain of blocks, such as the head, comes last, with the whole model as its block."""
-    recipe, model = tuner.recipe, tuner.anatomy.model
-    what = ", ".join(dict.fromkeys(method for rule in recipe.rules for method in rule.methods))
-    states = [call.args[0] for call in next(iter(blocks.values()), [])]
-    for done, (name, calls) in enumerate(blocks.items()):
-        report(what, done, len(blocks))
-        inside = [layer for layer in layers if f"{layer.site[0]}.".startswith(f"{name}.")]
-        layers = [layer for layer in layers if not f"{layer.site[0]}.".startswith(f"{name}.")]
-        with holding(model, tuner.anatomy.modules[name].parameters()):
-            states = tuner.tune(name, inside, [call.given(x) for call, x in zip(calls, states, strict=True)])
-    if any(layer.rule(recipe).methods for layer in layers):
+    model, what = tuner.session.sites.model, ", ".join(tuner.plan.methods)
+    smoothing = next((layer.decision.rule.smooth for layer in layers if layer.decision.rule.smooth), None)
+    hidden = [call.args[0] for call in next(iter(blocks.values()), [])]
+    for done, (block, calls) in enumerate(blocks.items()):
+        progress(what, done, len(blocks))
+        own = set(block.modules())
+        inside = [layer for layer in layers if layer.weight.module in own]
+        layers = [layer for layer in layers if layer.weight.module not in own]
+        with holding(model, block.parameters()):
+            hidden = tuner.tune(block, inside, [call.given(x) for call, x in zip(calls, hidden, strict=True)])
+    if any(layer.decision.methods for layer in layers):
         if pager_of(model) and not blocks:
-            message = f"This model is no plain chain of blocks, so {what} holds all of it in memory."
-            warnings.warn(message, BittrueWarning, stacklevel=3)
-        chained = {id(weight) for name in blocks for weight in tuner.anatomy.modules[name].parameters()}
+            warn(f"This model is no plain chain of blocks, so {what} holds all of it in memory.")
+        chained = {id(weight) for block in blocks for weight in block.parameters()}
         with holding(model, (weight for weight in model.parameters() if id(weight) not in chained)):
-            tuner.tune("", layers, inputs, outputs=False)
-    if (asked := next((rule.smooth for rule in recipe.rules if rule.smooth), None)) and not tuner.folds:
+            tuner.tune(model, layers, inputs, outputs=False)
+    if smoothing and not tuner.updates[smoothing]:
         raise BittrueError(
-            f"No layer follows a norm or a weight that {asked} could fold its scales into; leave it out."
+            f"No layer follows a norm or a weight that {smoothing} could fold its scales into; leave it out."
         )
 
 
-def _unreached(anatomy: Anatomy, reached: dict[Site, Layer]) -> Iterator[Layer]:
-    """Linear layers that no batch ran, such as an expert that is a module of its own."""
-    used = {id(layer.weight.parameter) for layer in reached.values()}
-    names = {id(parameter): name for name, parameter in anatomy.model.named_parameters()}
-    for name, module in anatomy.modules.items():
-        if isinstance(module, torch.nn.Linear) and id(module.weight) in names and id(module.weight) not in used:
-            weight = Weight(names[id(module.weight)], module.weight, is_view=True)
-            yield Layer((name, weight.name), anatomy.role(name), weight, weight.parameter.shape, transposed=False)
+def _share(states: States, group: Any) -> None:
+    ranks: list[Any] = [None] * dist.get_world_size(group)
+    own = {path: ({key: w.input_amax for key, w in s.weights.items()}, s.cache_amax) for path, s in states.items()}
+    dist.all_gather_object(ranks, own, group)
+    for path, (inputs, cache) in (entry for rank in ranks for entry in rank.items()):
+        state = states[path]
+        for key, amax in inputs.items():
+            state.change(key, input_amax=max(amax, state.weight(key).input_amax or 0.0))
+        if cache:
+            keys, values = map(max, cache, state.cache_amax or cache)
+            state.cache_amax = keys, values
 
 
 @contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def _evaluating(model: Module) -> Iterator[None]:
     """Dropout would blur the statistics, and a batch norm would learn from them."""
     modes = {module: module.training for module in model.modules()}
     model.eval()

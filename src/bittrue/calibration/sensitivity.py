@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.calibration.watching import ideal_route, tracing
+from bittrue.calibration.watching import on_host, watching
 from bittrue.formats.schemes import Scheme
-from bittrue.nn.intercept.weights import Anatomy
+from bittrue.nn.observers import Use
 from bittrue.nn.ops.operands import rounded
-from bittrue.nn.products import Use
-from bittrue.nn.state.codes import fused_weights, shared_amax
-from bittrue.nn.state.layer import Site
-from bittrue.recipes.recipe import Recipe
+from bittrue.nn.session import Session
+from bittrue.plans.plan import Plan
+from bittrue.plans.structure.layers import Structure
+
+Site = tuple[str, str]  # a layer's name, and its weight's within it
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,9 @@ class Matrices:
 
 
 class Sensitivity:
-    """Sums over windows. The model may be on the meta device."""
+    """Sums over windows."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.anatomy = Anatomy(model)
+    def __init__(self) -> None:
         self.layers: dict[Site, Matrices] = {}
         self.tokens = self.predictions = 0
         self.rows: Counter[Site] = Counter()  # multiplied by each weight: the tokens, or those of all its experts
@@ -66,13 +66,13 @@ class Sensitivity:
 
 
 class Meter:
-    """For a causal language model whose parameters need no gradient, and recipes of one rule each.
+    """For a causal language model whose parameters need no gradient, and plans that each give every layer one rule.
 
     One stream of random numbers runs through the windows, so each must be measured or skipped in its turn.
     """
 
-    def __init__(self, model: torch.nn.Module, recipes: Mapping[str, Recipe]) -> None:
-        self.anatomy, self.recipes = Anatomy(model), recipes
+    def __init__(self, model: torch.nn.Module, structure: Structure, plans: Mapping[str, Plan]) -> None:
+        self.model, self.structure, self.plans = model, structure, plans
         self._random = torch.Generator().manual_seed(0)
         self._layers: dict[Site, dict[str, Any]] = {}
 
@@ -82,8 +82,9 @@ class Meter:
     def measure(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """One window, as plain data."""
         self._layers = {}
-        with tracing(self.anatomy, self._watch), torch.enable_grad():
-            logits = self.anatomy.model(**inputs).logits[0, :-1]
+        with on_host(self.model, self.structure) as session, watching(session, partial(self._watch, session)):
+            with torch.enable_grad():
+                logits = self.model(**inputs).logits[0, :-1]
         with torch.no_grad():
             gradient = logits.softmax(-1)
             gradient[torch.arange(len(gradient)), self._drawn(gradient.cpu())] -= 1
@@ -94,20 +95,25 @@ class Meter:
     def _drawn(self, chances: Tensor) -> Tensor:
         return torch.multinomial(chances, 1, generator=self._random)[:, 0]
 
-    def _watch(self, use: Use, y: Tensor) -> None:
-        if use.op == "linear" and use.weight and use.x.numel():
-            x, (rows, columns), elements = use.x.detach(), use.w.shape[-2:], use.weight.parameter.numel()
-            about = {"module": use.site[0], "weight": use.site[1], "out": rows, "in": columns, "elements": elements}
-            layer = self._layers.setdefault(use.site, about | {"rows": 0, "crest": 0.0, "squares": {}})
+    def _watch(self, session: Session, use: Use) -> None:
+        if use.site.role == "linear" and use.weight:
+            name, x, (rows, columns) = use.site.layer.name, use.x.detach(), use.w.shape[-2:]
+            about = {"module": name, "weight": use.site.key, "out": rows, "in": columns}
+            fresh = {"elements": use.weight.parameter.numel(), "rows": 0, "crest": 0.0, "squares": {}}
+            layer = self._layers.setdefault((name, use.site.key), about | fresh)
             layer["rows"] += x.shape[:-1].numel()
             layer["crest"] = max(layer["crest"], (x.abs().max() / x.square().mean().sqrt()).nan_to_num().item())
-            y.requires_grad_().register_hook(partial(self._measure, layer, x, use.w.detach(), y.detach()))
+            codes, y = session.codes, use.y.requires_grad_()
+            amax = {recipe: codes.shared_amax(codes.siblings(plan, name)) for recipe, plan in self.plans.items()}
+            y.register_hook(partial(self._measure, layer, amax, x, use.w.detach(), y.detach()))
+            use.y = y.clone()  # which may be changed in place
 
-    def _measure(self, layer: dict[str, Any], x: Tensor, w: Tensor, y: Tensor, gradient: Tensor) -> None:
-        for name, recipe in self.recipes.items():
-            way = ideal_route(recipe.rules[0])
+    def _measure(
+        self, layer: dict[str, Any], amax: dict[str, float | None], x: Tensor, w: Tensor, y: Tensor, gradient: Tensor
+    ) -> None:
+        for name, plan in self.plans.items():
+            way = plan.decide(layer["module"], "linear").forward
             if isinstance(way.stored[1], Scheme):
-                amax = shared_amax(fused_weights(self.anatomy, recipe, layer["module"], "linear"))
-                change = (rounded(x, way, 0).to(y.device) @ rounded(w, way, 1, amax).to(y.device).mT).sub_(y)
+                change = (rounded(x, way, 0).to(y.device) @ rounded(w, way, 1, amax[name]).to(y.device).mT).sub_(y)
                 squares = change.mul_(gradient).sum(-1).double().square().sum().item()
                 layer["squares"][name] = layer["squares"].get(name, 0.0) + squares

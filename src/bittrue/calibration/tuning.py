@@ -1,141 +1,162 @@
-"""One block: smooth its channels, then prune and fit its layers."""
+"""One block: each stage of calibration in turn, on what its layers read in float32."""
 
 import math
-from collections import defaultdict
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from bittrue.base.errors import BittrueError
+from bittrue.base.registry import imported
+from bittrue.calibration.block import Block, Bundle, Group, Layer, Method, Update, bundles_of
 from bittrue.calibration.chain import Inputs, first_tensor
-from bittrue.calibration.methods import smoothing
-from bittrue.calibration.methods.solving import solve
-from bittrue.calibration.watching import Layer, ideal_route, watching
-from bittrue.formats.schemes import Scheme
-from bittrue.nn.intercept.weights import Anatomy
-from bittrue.nn.ops.operands import rounded, store
-from bittrue.nn.products import Use
-from bittrue.nn.state.codes import fused_weights, shared_amax
-from bittrue.nn.state.layer import Fixed, Site, standing_in
-from bittrue.nn.state.paging import holding
-from bittrue.quant.arrays import to_numpy
-from bittrue.quant.quantized import Quantized
-from bittrue.quant.sparse import Sparse
+from bittrue.calibration.watching import watching
+from bittrue.nn.observers import Use
+from bittrue.nn.session import Session
+from bittrue.nn.state.paging import keeper, pager_of
+from bittrue.nn.state.transforms import transformed
+from bittrue.plans.plan import Plan
+from bittrue.recipes.methods import METHODS, STAGES
 
 
-@dataclass
-class Stage:
-    """Layers that read one tensor, and that tensor in each of their calls."""
+def note_amax(use: Use) -> None:
+    state, key = use.site.holder, use.site.key
+    if not math.isfinite(top := use.x.abs().max().item()):
+        raise BittrueError(
+            f"Calibration met NaN or infinity at {use.site.layer.name or 'the model'}; check the batches."
+        )
+    state.change(key, input_amax=max(state.weight(key).input_amax or 0.0, top))
 
-    layers: list[Layer]
-    seen: dict[int, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by expert
+
+@contextmanager
+def measuring_cache(session: Session, plan: Plan, within: list[str] | None = None) -> Iterator[None]:
+    """Of every attention module, or of those that hold the layers named."""
+    session.cache.measured = measured = {} if plan.kv_cache else None
+    try:
+        yield
+    finally:
+        session.cache.measured = None
+    for state, amax in (measured or {}).items():
+        if within is None or any(name.startswith(f"{state.name}.") for name in within):
+            state.cache_amax = amax
 
 
 class Tuner:
-    def __init__(self, anatomy: Anatomy, fixed: Fixed) -> None:
-        self.anatomy, self.fixed, self.recipe = anatomy, fixed, fixed.recipe
-        self.folds = 0
-        self.starved: list[str] = []  # weights that no input reached
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.session, self.plan, self._keep = session, plan, keeper(bool(pager_of(session.sites.model)))
+        self.updates: Counter[str] = Counter()  # that each method has given
+        self.starved: list[str] = []  # experts that no input reached
+        self._methods: dict[str, Method] = {}
 
-    def note_amax(self, use: Use) -> None:
-        if not math.isfinite(top := use.x.abs().max().item()):
-            raise BittrueError(f"Calibration met NaN or infinity at {use.site[0] or 'the model'}; check the batches.")
-        self.fixed.input_amax[use.site] = max(self.fixed.input_amax.get(use.site, 0.0), top)
-
-    def round(self, layer: Layer) -> bool:
-        """Give a layer with a scheme, and no codes yet, its nearest ones. Says whether it did."""
-        rule = layer.rule(self.recipe)
-        if layer.site in self.fixed.weights or not isinstance(rule.weights, Scheme):
-            return False
-        fused = fused_weights(self.anatomy, self.recipe, layer.site[0], layer.op)
-        with holding(self.anatomy.model, [layer.weight.parameter, *fused]):
-            self.fixed.weights[layer.site] = [self._nearest(layer, matrix) for matrix in layer.matrices()]
-        return True
-
-    def tune(self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool = True) -> list[Tensor]:
-        """Fix the block's layers from what they read in float32. Returns its float32 outputs, if those are wanted."""
-        model, fixed, changed = self.anatomy.model, self.fixed, set[str]()
-        stages, results = self._observe(name, layers, calls, outputs)
-        with ExitStack() as undo:
-            for stage in stages:
-                if scaled := smoothing.smooth(self.anatomy, self.recipe, name, stage.layers, stage.seen[0], calls[0]):
-                    undo.enter_context(standing_in(model, scaled))
-                    changed, self.folds = changed | scaled.keys(), self.folds + 1
-            if changed:
-                stages.clear()
-                stages, _ = self._observe(name, layers, calls, outputs=False)
-            for stage in stages:
-                self._settle(stage)
-            for parameter in sorted(changed - {weight for _, weight in fixed.weights}):
-                fixed.parameters[parameter] = model.get_parameter(parameter).data
+    def tune(self, module: Module, layers: list[Layer], calls: list[Inputs], outputs: bool = True) -> list[Tensor]:
+        """Returns the block's float32 outputs, if those are wanted."""
+        groups, results = self._observe(module, layers, calls, outputs)
+        bundles: list[Bundle] = []
+        for stage in STAGES:
+            moved = False
+            for name in dict.fromkeys(filter(None, (getattr(layer.decision.rule, stage) for layer in layers))):
+                bundles = bundles or [bundle for group in groups for bundle in bundles_of(group)]
+                asking = ([each for each in kind if _method(each, stage) == name] for kind in (groups, bundles))
+                block = Block(module, layers, *asking, partial(self._output, module, calls[0]))  # type: ignore[call-arg,arg-type]
+                for update in self._method(name).run(block):
+                    self._apply(update, name)
+                    moved = moved or update.transform is not None
+                del block
+            if moved:  # so the layers read other inputs
+                groups, bundles = [], []
+                groups, _ = self._observe(module, layers, calls, outputs=False)
+        for group in groups:
+            self._finish(group)
         return results
 
+    def _method(self, name: str) -> Method:
+        if name not in self._methods:
+            self._methods[name] = imported(METHODS[name].make, f"method {name!r}")()  # type: ignore[operator]
+        return self._methods[name]
+
+    def _apply(self, update: Update, method: str) -> None:
+        self.updates[method] += 1
+        if update.transform:
+            self._transform(update)
+        if not isinstance(layer := update.target, Layer):
+            return
+        for given in (each for each in (update.values, update.codes) if each is not None):
+            if [tuple(part.shape) for part in given] != [tuple(layer.shape)] * layer.parts:
+                raise BittrueError(
+                    f"{method} must give {layer.name} {layer.parts} of shape {tuple(layer.shape)}; mend it."
+                )
+        if update.input_amax is not None:
+            layer.state.change(layer.weight.key, input_amax=update.input_amax)
+        if update.values is not None:
+            layer.values = update.values
+            layer.state.change(layer.weight.key, codes=None)
+        if update.codes is not None:
+            layer.state.change(layer.weight.key, codes=self._keep(update.codes))
+
+    def _transform(self, update: Update) -> None:
+        assert update.transform
+        if isinstance(layer := update.target, Layer):
+            before = layer.state.weight(layer.weight.key).transforms
+            layer.state.change(layer.weight.key, transforms=(*before, update.transform))
+            layer.values = layer.values and [transformed(w, [update.transform], "weights") for w in layer.values]
+        else:
+            folded = self.session.sites.states[layer[0]].folded
+            folded[layer[1]] = (*folded.get(layer[1], ()), update.transform)
+        self.session.codes.forget()
+
+    def _output(self, module: Module, call: Inputs, updates: Iterable[Update]) -> Tensor:
+        states = [self.session.sites.states[each] for each in module.modules()]
+        before = [state.copy() for state in states]
+        try:
+            for update in updates:
+                self._transform(update)
+            return first_tensor(call.run(module)).float()
+        finally:
+            for state, was in zip(states, before, strict=True):
+                state.weights, state.folded = was.weights, was.folded
+            self.session.codes.forget()
+
+    def _finish(self, group: Group) -> None:
+        for layer in group.layers:
+            if layer.values is not None and layer.state.weight(layer.weight.key).codes is None:
+                layer.state.change(layer.weight.key, codes=self._keep([layer.nearest(w) for w in layer.values]))
+            if layer.state.weight(layer.weight.key).codes is not None:
+                missed = (part for part in range(layer.parts) if not group.inputs[part])
+                self.starved += [f"{layer.state.path}.{layer.weight.key}[{part}]" for part in missed]
+            layer.values = None
+
     def _observe(
-        self, name: str, layers: list[Layer], calls: list[Inputs], outputs: bool
-    ) -> tuple[list[Stage], list[Tensor]]:
-        """A float32 pass, which measures afresh the static scales that smoothing may have moved."""
-        wanted, fixed = {layer.site: layer for layer in layers}, self.fixed
-        stages: dict[Site, Stage] = {}
-        latest: list[Use] = []
-        for site in wanted:
-            fixed.input_amax.pop(site, None)
-        measured = Fixed(self.recipe)
+        self, module: Module, layers: list[Layer], calls: list[Inputs], outputs: bool
+    ) -> tuple[list[Group], list[Tensor]]:
+        """A float32 pass, which measures afresh the static scales that a transform may have moved."""
+        wanted = {(layer.state, layer.weight.key): layer for layer in layers}
+        groups: dict[Layer, Group] = {}
+        latest: list[tuple[Layer, Tensor]] = []
+        for state, key in wanted:
+            state.change(key, input_amax=None)
 
         def watch(use: Use) -> None:
-            if (layer := wanted.get(use.site)) is None:
+            if (layer := wanted.get((use.site.holder, use.site.key))) is None:
                 return
-            self.note_amax(use)
-            if use.site not in stages:
-                shared = latest and layer.parts == wanted[latest[0].site].parts == 1 and use.x.is_set_to(latest[0].x)
-                stages[use.site] = stages[latest[0].site] if shared else Stage([])
-                stages[use.site].layers.append(layer)
-            latest[:] = [use]
-            if stages[use.site].layers[0] is layer:
+            note_amax(use)
+            if layer not in groups:
+                shared = latest and layer.parts == latest[0][0].parts == 1 and use.x.is_set_to(latest[0][1])
+                groups[layer] = groups[latest[0][0]] if shared else Group([])
+                groups[layer].layers.append(layer)
+            latest[:] = [(layer, use.x)]
+            if groups[layer].layers[0] is layer:
                 x = use.x.flatten(0, -2).to("cpu", torch.float32, copy=True)
-                stages[use.site].seen[layer.weight.part(use.w, layer.parts) if layer.parts > 1 else 0].append(x)
+                groups[layer].inputs[layer.weight.part(use.w, layer.parts) if layer.parts > 1 else 0].append(x)
 
-        with watching(self.anatomy, measured, watch):
-            results = (first_tensor(call.run(self.anatomy.modules[name])) for call in calls)
+        with watching(self.session, watch), measuring_cache(self.session, self.plan, [each.name for each in layers]):
+            results = (first_tensor(call.run(module)) for call in calls)
             kept = [result for result in results if outputs]
-        # The whole model also runs the blocks that are done, and here they are not smoothed.
-        owners = [f"{module}." for module, _ in wanted]
-        for module, amax in measured.cache_amax.items():
-            if any(owner.startswith(f"{module}.") for owner in owners):
-                fixed.cache_amax[module] = amax
-        return [stage for site, stage in stages.items() if stage.layers[0].site == site], kept
+        return list(dict.fromkeys(groups.values())), kept
 
-    def _settle(self, stage: Stage) -> None:
-        """Layers with one rule and one per-tensor scale are solved as one matrix."""
-        alike: dict[object, list[Layer]] = defaultdict(list)
-        for layer in stage.layers:
-            rule = layer.rule(self.recipe)
-            if (rule.fit or rule.prune) and layer.op == "conv":
-                raise BittrueError(f"{rule.methods[-1]} is for linear layers; give {layer.site[0]} a plain rule.")
-            if rule.fit or rule.prune:
-                alike[replace(rule, match="*"), self._amax(layer)].append(layer)
-            else:
-                self.round(layer)
-        for layers in alike.values():
-            first, rule = layers[0], layers[0].rule(self.recipe)
-            way, input_amax = ideal_route(rule), self.fixed.input_amax[first.site]
-            solved: list[list[Quantized | Sparse]] = []
-            for part, matrices in enumerate(zip(*(layer.matrices() for layer in layers), strict=True)):
-                if stage.seen[part]:
-                    inputs = (rounded(x, way, 0, input_amax) for x in stage.seen[part])
-                    solved.append(solve(list(matrices), inputs, rule, self._amax(first)))
-                else:
-                    solved.append([self._nearest(*pair) for pair in zip(layers, matrices, strict=True)])
-                    self.starved.append(f"{first.site[1]}[{part}]")
-            for layer, parts in zip(layers, zip(*solved, strict=True), strict=True):
-                self.fixed.weights[layer.site] = list(parts)
 
-    def _amax(self, layer: Layer) -> float | None:
-        """None unless the layer shares a per-tensor scale."""
-        return shared_amax(fused_weights(self.anatomy, self.recipe, layer.site[0], layer.op))
-
-    def _nearest(self, layer: Layer, matrix: Tensor) -> Quantized | Sparse:
-        stored = store(to_numpy(matrix), ideal_route(layer.rule(self.recipe)), 1, self._amax(layer))
-        assert isinstance(stored, Quantized | Sparse)
-        return stored
+def _method(group: Group, stage: str) -> str | None:
+    return next(filter(None, (getattr(layer.decision.rule, stage) for layer in group.layers)), None)

@@ -1,13 +1,8 @@
-"""The files of a checkpoint's folder: JSON, shards of safetensors, and a folder that appears whole or not at all."""
+"""The files of a checkpoint's folder: JSON, and shards of safetensors."""
 
 import json
-import os
-import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -20,8 +15,8 @@ from torch import Tensor
 from bittrue.base.errors import BittrueError
 from bittrue.base.text import read_json
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-RECORD, VERSION = "bittrue.json", 1  # what an export notes about itself
+WEIGHTS = "model.safetensors"
+SHARD_BYTES = 5 * 10**9
 _CHUNK = 1 << 24  # bytes copied at a time
 _DTYPES = {  # in the order that a file holds them
     torch.int64: "I64",
@@ -42,15 +37,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    """Empty unless bittrue wrote the checkpoint."""
-    record = read_json(folder / RECORD) if (folder / RECORD).is_file() else {"version": VERSION}
-    if record.get("version") != VERSION:
-        raise BittrueError(
-            f"{folder / RECORD} has version {record.get('version')!r}, and this bittrue reads version {VERSION}; "
-            "upgrade bittrue."
-        )
-    return record
+def index_of(weights: str) -> str:
+    return f"{weights}.index.json"
 
 
 def shard_names(index: Path) -> list[str]:
@@ -61,9 +49,9 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    sharded = not (folder / WEIGHTS).is_file() and (folder / INDEX).is_file()
-    names = shard_names(folder / INDEX) if sharded else [WEIGHTS]
+def read_tensors(folder: Path, weights: str = WEIGHTS) -> dict[str, Tensor]:
+    sharded = not (folder / weights).is_file() and (folder / index_of(weights)).is_file()
+    names = shard_names(folder / index_of(weights)) if sharded else [weights]
     tensors: dict[str, Tensor] = {}
     for name in names:
         try:
@@ -85,16 +73,16 @@ def unread_tensors(paths: list[Path]) -> dict[str, Unread]:
     found = {}
     for path in paths:
         with safe_open(path, "pt") as file:
-            stamp = _stamp(path)
+            stamp = stamp_of(path)
             for key in file.keys():  # noqa: SIM118
                 found[key] = Unread(tuple(file.get_slice(key).get_shape()), partial(_read_one, path, stamp, key))
     return found
 
 
-def _read_one(path: Path, stamp: tuple[int, int], key: str) -> Tensor:
+def _read_one(path: Path, stamp: tuple[int, ...], key: str) -> Tensor:
     """The file is mapped anew each time, so that its pages go when the tensor does."""
     try:
-        if _stamp(path) != stamp:
+        if stamp_of(path) != stamp:
             raise BittrueError(f"{path} changed while it was being streamed; run again, and leave it alone.")
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
@@ -103,16 +91,19 @@ def _read_one(path: Path, stamp: tuple[int, int], key: str) -> Tensor:
     return tensor
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """It changes when the file is written to or replaced."""
     status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def _unread(path: Path, error: Exception) -> BittrueError:
     return BittrueError(f"Cannot load the weights in {path}: {error}. Check that it is whole.")
 
 
-def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes: int) -> None:
+def write_tensors(
+    folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes: float, weights: str = WEIGHTS
+) -> None:
     """Holds one layer at a time. The tensors of one layer stay in one shard."""
     shards: list[list[str]] = []
     total = 0
@@ -123,11 +114,11 @@ def write_tensors(folder: Path, layers: Iterable[dict[str, Tensor]], shard_bytes
             total += sum(entry.size for entry in shard.values())
     homes: dict[str, str] = {}
     for number, names in enumerate(shards):
-        name = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        name = weights if len(shards) == 1 else weights.replace(".", f"-{number + 1:05}-of-{len(shards):05}.")
         (folder / f"{number}.part").rename(folder / name)
         homes |= dict.fromkeys(names, name)
     if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+        write_json(folder / index_of(weights), {"metadata": {"total_size": total}, "weight_map": homes})
 
 
 class _Spooled(NamedTuple):
@@ -137,7 +128,7 @@ class _Spooled(NamedTuple):
     size: int
 
 
-def _shards(layers: Iterable[dict[str, Tensor]], limit: int, spool: IO[bytes]) -> Iterator[dict[str, _Spooled]]:
+def _shards(layers: Iterable[dict[str, Tensor]], limit: float, spool: IO[bytes]) -> Iterator[dict[str, _Spooled]]:
     shard: dict[str, _Spooled] = {}
     for layer in layers:
         if shard and spool.tell() + sum(tensor.nbytes for tensor in layer.values()) > limit:
@@ -145,8 +136,10 @@ def _shards(layers: Iterable[dict[str, Tensor]], limit: int, spool: IO[bytes]) -
             shard = {}
             spool.seek(0)
         for name, tensor in layer.items():
+            if tensor.dtype not in _DTYPES:
+                raise BittrueError(f"The tensor {name} is {tensor.dtype}, which a checkpoint cannot hold; convert it.")
             shard[name] = _Spooled(tensor.dtype, list(tensor.shape), spool.tell(), tensor.nbytes)
-            spool.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            spool.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     yield shard
 
 
@@ -168,72 +161,9 @@ def _write_shard(path: Path, shard: dict[str, _Spooled], spool: IO[bytes]) -> No
                 file.write(spool.read(min(_CHUNK, entry.size - done)))
 
 
-def check_target(target: Path, overwrite: bool) -> None:
-    """Only an empty folder, or on request an earlier export, may be replaced."""
-    try:
-        nearest = next(folder for folder in (target, *target.parents) if folder.exists())
-        if not nearest.is_dir():
-            raise BittrueError(f"{nearest} is a file; give -o the name of a new folder.")
-        if not os.access(nearest.parent if nearest == target else nearest, os.W_OK | os.X_OK):
-            raise BittrueError(f"Cannot write {target}: permission denied. Give -o another place.")
-        if nearest != target:
-            return
-        if Path.cwd().is_relative_to(target) or os.path.ismount(target):
-            raise BittrueError(f"{target} is in use and cannot be replaced; give -o a new folder inside it.")
-        if not any(target.iterdir()):
-            return
-        if not (target / RECORD).is_file():
-            raise BittrueError(f"{target} holds files that are no export of bittrue's; give -o a new folder.")
-    except OSError as error:
-        raise _unwritten(target, error) from None
-    if not overwrite:
-        raise BittrueError(f"{target} exists; give -o a new folder, or pass --force to replace it.")
-
-
-@contextmanager
-def staged(target: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder to fill, which takes the place of `target` only if the block ends well."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _terminable():
-            scratch = Path(tempfile.mkdtemp(prefix=".bittrue-export-", dir=target.parent))
-            new, old = scratch / "new", scratch / "old"
-            try:
-                new.mkdir()
-                yield new
-                for path in new.rglob("*"):
-                    if path.is_file():
-                        with path.open("rb+") as file:
-                            os.fsync(file.fileno())  # some file systems report a full disk only now
-                check_target(target, overwrite)
-                if target.exists():
-                    target.rename(old)
-                new.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
-                shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise _unwritten(target, error) from None
-
-
-def _unwritten(target: Path, error: Exception) -> BittrueError:
-    reason = getattr(error, "strerror", None) or error
-    return BittrueError(f"Cannot write {target}: {reason}. Nothing was changed; make room, or give -o another place.")
-
-
-@contextmanager
-def _terminable() -> Iterator[None]:
-    """Let `kill` unwind the stack, as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def stop(number: int, _: object) -> None:
-        raise SystemExit(128 + number)
-
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def narrowest(tensor: Tensor, preferred: torch.dtype = torch.bfloat16) -> Tensor:
+    """In 16 bits if that loses nothing."""
+    for dtype in (preferred, torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
+        if tensor.element_size() > 1 and torch.equal((narrow := tensor.to(dtype)).to(tensor.dtype), tensor):
+            return narrow
+    return tensor

@@ -1,168 +1,178 @@
-"""A model, and what calibration fixed about it, as a compressed-tensors checkpoint."""
+"""A quantised model as a checkpoint to serve: its matrices under the checkpoint's names, handed to a dialect."""
 
-import copy
 from collections import defaultdict
-from collections.abc import Iterator
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.dynamic_module_utils import custom_object_save
 
 from bittrue.base.errors import BittrueError
-from bittrue.checkpoints import shards as files
-from bittrue.checkpoints.arguments import arguments_for, format_for, microscaled_format
-from bittrue.checkpoints.holding import Formats
-from bittrue.checkpoints.layers import Layer, as_saved, layers_of, pieces_of
-from bittrue.checkpoints.matrices import tensor_scale
-from bittrue.checkpoints.packing import pack_words
+from bittrue.base.text import located
+from bittrue.base.version import __version__
+from bittrue.checkpoints.dialects.dialect import Dialect, Lazy, Tensors, Written
+from bittrue.checkpoints.pieces import Piece, pieces_of
+from bittrue.checkpoints.shards import Unread, narrowest, write_json
+from bittrue.checkpoints.snapshot import Snapshot, held_as
+from bittrue.compat.transformers import as_saved
 from bittrue.formats import elements as el
-from bittrue.formats.elements import Format
-from bittrue.formats.schemes import SCHEMES, Scheme
-from bittrue.nn.state.layer import Fixed
+from bittrue.formats.schemes import Scheme
+from bittrue.nn.ops.operands import store
+from bittrue.nn.ops.products import amaxes
+from bittrue.nn.state.layer import LayerState, WeightState
 from bittrue.nn.state.paging import holding, units
-from bittrue.quant.layouts import pack_fp4
+from bittrue.nn.state.transforms import transformed
+from bittrue.plans.configs.arguments import microscaled_format
+from bittrue.plans.plan import Plan
+from bittrue.plans.stored import RECORD, VERSION, export_record
+from bittrue.plans.structure.layers import Matrix
+from bittrue.quant.arrays import to_numpy
 from bittrue.quant.quantized import Quantized
-from bittrue.quant.variants import rows_of
+from bittrue.quant.variants import Stacked, rows_of
 
-_DTYPES: dict[Format | Scheme | None, torch.dtype] = {el.BF16: torch.bfloat16, el.FP16: torch.float16}
+Pieces = dict[tuple[str, Matrix], list[Piece]]  # of each quantised layer's matrices
+
+
+def checked_pieces(model: Any, plan: Plan, dialect: Dialect) -> Pieces:
+    """Refuses whatever the dialect cannot hold. The model may be on the meta device, or None for a plan of no layers."""
+    with located(f"A checkpoint cannot hold {plan.name}"):
+        if plan.layers and (idle := plan.idle_rules()):
+            raise BittrueError(next(iter(idle.values())))
+        dialect.check(plan)
+        found: Pieces = {}
+        for name, decision in plan.layers.items():
+            layer, height = plan.structure.layers[name], getattr(decision.weights, "rows", 1)
+            for matrix in layer.matrices if decision.quantized else ():
+                pieces = found[name, matrix] = pieces_of(model, layer, matrix)
+                if not pieces:
+                    raise BittrueError(f"{name} is not saved as matrices of its own. Leave it wide with a rule.")
+                if any(piece.rows.start % height for piece in pieces):
+                    raise BittrueError(f"blocks of {height} rows straddle two matrices of {name}. Use fp8_row.")
+        return found
 
 
 class Writer:
-    def __init__(self, model: Any, fixed: Fixed, chosen: dict[str, Formats], saved_as: torch.dtype | None) -> None:
-        """`chosen` comes from `quantised_layers`, and `saved_as` is the dtype of the model's own files."""
-        self.model, self.fixed, self.chosen = model, fixed, chosen
-        self.layers = {layer.key: layer for layer in layers_of(model)}
-        self.dtype = _DTYPES.get(fixed.recipe.dtype, torch.float16 if saved_as == torch.float16 else torch.bfloat16)
-        if any(microscaled_format(weights) for weights, _ in chosen.values()):
-            self.dtype = torch.bfloat16  # compressed-tensors expands these to nothing else
-        self.groups: dict[tuple[Formats, bool], list[str]] = {}  # with whether the input scale is static
-        self.exact: dict[str, dict[str, Any]] = {}
+    def __init__(self, snapshot: Snapshot, dialect: Dialect, saved_as: torch.dtype | None) -> None:
+        """`saved_as` is the dtype of the model's own files."""
+        self.snapshot, self.dialect, self.model, self.plan = snapshot, dialect, snapshot.model, snapshot.plan
+        self.pieces = checked_pieces(self.model, self.plan, dialect)
+        half = self.plan.chosen_dtype == el.FP16 or (self.plan.chosen_dtype != el.BF16 and saved_as == torch.float16)
+        # Microscaled formats are expanded to nothing but BF16.
+        schemes = (each.weights for each in self.plan.layers.values() if isinstance(each.weights, Scheme))
+        self.dtype = torch.float16 if half and not any(map(microscaled_format, schemes)) else torch.bfloat16
+        self.unrounded = 0  # bytes that wide tensors take beyond 16 bits
+        self._weight, self._block = (lru_cache(maxsize=1)(each) for each in (self._whole_weight, self._whole_block))
+        paths = {state.path for state in snapshot.states.values()}
+        if odd := [label for label in snapshot.session.run.training.widened if label not in paths]:
+            raise BittrueError(f"{odd[0]} alone has been widened, which a checkpoint cannot hold; use qm.save.")
 
-    def write(self, folder: Path, shard_bytes: int) -> None:
-        files.write_tensors(folder, self._tensors(), shard_bytes)
-        config = copy.deepcopy(self.model.config)
-        config.dtype, config.quantization_config = self.dtype, self.quantization_config()
-        config.architectures = [type(self.model).__name__]
-        if any(self.layers[key].site[1] != key for key in self.chosen):  # The embedding keeps its own, wide values.
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        if self.model._auto_class:  # the model's own code
-            custom_object_save(self.model, folder, config=config)
-        config.save_pretrained(folder)
-        # Its own save_pretrained refuses settings that many published models have, such as an unused temperature.
-        self.model.generation_config.to_json_file(folder / "generation_config.json")
-        record = {"version": files.VERSION, "bittrue": version("bittrue"), "recipe": self.fixed.recipe.name}
-        files.write_json(folder / files.RECORD, record | {"layers": self.exact})
+    def write_configuration(self, folder: Path) -> None:
+        layers = self.plan.structure.layers
+        tied = (name for name, layer in layers.items() for matrix in layer.matrices if matrix.tied)
+        own = any(self.plan.layers[name].quantized or self._is_transformed(f"{name}.weight") for name in tied)
+        self.snapshot.save_configuration(folder, dtype=self.dtype, **{"tie_word_embeddings": False} if own else {})
 
-    def summary(self) -> list[dict[str, Any]]:
-        """Each pair of formats, with the layers that have it."""
-        return [
-            {
-                "weights": weights.name,
-                "activations": activations and activations.name,
-                "format": format_for(weights, activations),
-                "layers": [self.layers[key].name for key, own in self.chosen.items() if own == (weights, activations)],
-            }
-            for weights, activations in dict.fromkeys(self.chosen.values())
+    def write(self, folder: Path, shard_bytes: int, unused: Mapping[str, Unread]) -> Written:
+        """`unused` are the tensors of the source that the model has no place for. They are kept as they are."""
+        rest = Tensors(self._wide() | {key: each.read for key, each in unused.items()})
+        layers = (self.plan.structure.layers[name] for name, each in self.plan.layers.items() if not each.quantized)
+        wide = [
+            name
+            for layer in layers
+            for matrix in layer.matrices
+            for name in (layer.name, *(piece.name for piece in pieces_of(self.model, layer, matrix)))
         ]
+        wide += [key.removesuffix(".weight") for key, each in unused.items() if len(each.shape) == 2]
+        rest.wide_layers, rest.shard_bytes = list(dict.fromkeys(wide)), shard_bytes
+        written = self.dialect.write(self.plan, Lazy(self._states()), rest, folder) or Written()
+        record = {"version": VERSION, "bittrue": __version__, **export_record(self.plan)}
+        write_json(folder / RECORD, record | {"held_as": held_as(self.model), "layers": dict(written.noted)})
+        return written
 
-    def _tensors(self) -> Iterator[dict[str, Tensor]]:
-        wide: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by block, of which a streamed model holds one
-        blocks, seen = [f"{name}." for name, _ in units(self.model)], set()
-        for key, tensor in self.model.state_dict(keep_vars=True).items():
-            if key in self.chosen:
-                yield from self._quantised(self.layers[key])
-            elif id(tensor) not in seen:
-                seen.add(id(tensor))
-                wide[next(filter(key.startswith, blocks), "")][key] = self.fixed.parameters.get(key, tensor)
-        for block in wide.values():
-            with holding(self.model, block.values()):
-                saved = as_saved(self.model, {key: tensor.detach() for key, tensor in block.items()})
-            while saved:
-                key, tensor = saved.popitem()
-                yield {key: _narrowest(tensor, self.dtype)}
-        for module, largest in self.fixed.cache_amax.items() if self.fixed.recipe.kv_cache else ():
-            scales = (tensor_scale(SCHEMES["fp8"], amax) for amax in largest)
-            yield {f"{module}.{side}_scale": _number(scale) for side, scale in zip("kv", scales, strict=True)}
-
-    def _quantised(self, layer: Layer) -> Iterator[dict[str, Tensor]]:
-        formats = weights, activations = self.chosen[layer.key]
-        amax = self.fixed.input_amax.get(layer.site) if activations and activations.uses_tensor_amax else None
-        if layer.site not in self.fixed.weights or (activations and activations.global_scale and amax is None):
-            raise BittrueError(f"No text reaches {layer.name}, so it was never evaluated; leave it wide with a rule.")
-        for piece in pieces_of(self.model, layer):
-            whole = self.fixed.weights[layer.site][piece.expert]
-            assert isinstance(whole, Quantized)
-            weight = rows_of(whole, piece.rows)
-            if not (np.isfinite(weight.scale_values()).all() and np.isfinite(amax or 0)):
-                raise BittrueError(f"The scales of {layer.key} hold NaN or infinity; use a sound model and other text.")
-            parts, exact = _weight_parts(weight, format_for(weights, activations)), dict[str, Any]()
-            if weight.tensor_scale is not None:
-                exact["weight_multiplier"] = float(weight.tensor_scale)
-            if activations and amax is not None:
-                scale, exact["input_scale_rule"] = tensor_scale(activations, amax), activations.scale_rule
-                if activations.global_scale:
-                    parts["input_global_scale"], exact["input_multiplier"] = 1 / _number(scale), float(scale)
-                else:
-                    parts["input_scale"] = _number(scale)
-            if exact:
-                self.exact[piece.name] = exact
-            # A loader may look a layer up by its name in the file, or by its name in the model.
-            targets = [piece.name, *[layer.name] * (layer.weight.ndim == 2 and layer.name != piece.name)]
-            self.groups.setdefault((formats, amax is not None), []).extend(targets)
-            yield {f"{piece.name}.{name}": tensor for name, tensor in parts.items()}
-
-    def quantization_config(self) -> dict[str, Any]:
-        groups = []
-        for ((weights, activations), static), targets in self.groups.items():
-            dynamic = "local" if activations and activations.global_scale else not static
-            groups.append(
-                {
-                    "targets": ["Linear"] if len(self.groups) == 1 else targets,
-                    "format": format_for(weights, activations),
-                    "weights": arguments_for(weights),
-                    "input_activations": activations and arguments_for(activations, dynamic),
-                    "output_activations": None,
-                }
-            )
-        wide = [layer for key, layer in self.layers.items() if key not in self.chosen]
-        ignored = [name for layer in wide for name in (layer.name, *(p.name for p in pieces_of(self.model, layer)))]
-        formats = {str(group["format"]) for group in groups}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-            "quantization_status": "compressed",
-            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": list(dict.fromkeys(ignored)),
-            "kv_cache_scheme": arguments_for(SCHEMES["fp8"], False) if self.fixed.recipe.kv_cache else None,
+    def _states(self) -> dict[str, Callable[[], LayerState]]:
+        found: dict[str, Callable[[], LayerState]] = {
+            piece.name: partial(self._piece, *place, piece) for place, pieces in self.pieces.items() for piece in pieces
         }
+        for name, state in self.snapshot.states.items() if self.plan.kv_cache else ():
+            if state.cache_amax:
+                found[name] = partial(LayerState, name, cache_amax=state.cache_amax)
+        return found
+
+    def _piece(self, name: str, matrix: Matrix, piece: Piece) -> LayerState:
+        held = self._weight(name, matrix)
+        return LayerState(name, {"weight": replace(held, codes=[_rows(held.codes[piece.expert], piece.rows)])})
+
+    def _whole_weight(self, name: str, matrix: Matrix) -> Any:
+        """With the very codes and scales that a product would use."""
+        session, state, decision = self.snapshot.session, self.snapshot.states[name], self.plan.layers[name]
+        held, slot = state.weight(matrix.key), self.snapshot.slots.get(f"{name}.{matrix.key}")
+        if slot is None or (decision.rule.delayed and matrix.count > 1):
+            why = "has a parametrization" if slot is None else "has a delayed scale for each expert"
+            raise BittrueError(f"{name} {why}, which a checkpoint cannot hold; use qm.save.")
+        inputs, own = amaxes(session.run.training, state.path, decision, held.input_amax)
+        if (codes := held.codes) is None:
+            siblings = session.codes.siblings(self.plan, name)
+            with holding(self.model, [slot.tensor, *(each.get_parameter("weight") for each in siblings)]):
+                amax = session.codes.shared_amax(siblings) if own is None else own
+                experts = slot.tensor.detach().reshape(-1, matrix.rows, matrix.columns)
+                values = (to_numpy(transformed(w, held.transforms, "weights")) for w in experts)
+                codes = [store(w, decision.forward, 1, amax) for w in values]  # type: ignore[misc]
+        return WeightState(list(codes), inputs if decision.static else None, held.transforms)
+
+    def _is_transformed(self, key: str) -> bool:
+        name, _, own = key.rpartition(".")
+        return bool(self.snapshot.states[name].weight(own).transforms or self.snapshot.states[name].folded.get(own))
+
+    def _wide(self) -> dict[str, Callable[[], Tensor]]:
+        """A streamed model holds one block of them at a time."""
+        snapshot, blocks, seen = self.snapshot, defaultdict(list), set()
+        kept = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
+        quantised = {f"{name}.{matrix.key}" for name, matrix in self.pieces}
+        homes = {module: unit for unit, block in units(self.model) for module in block.modules()}
+        for key, slot in snapshot.slots.items():
+            if (
+                key not in quantised
+                and id(slot.tensor) in kept
+                and (id(slot.tensor) not in seen or self._is_transformed(key))
+            ):
+                seen.add(id(slot.tensor))
+                blocks[homes.get(slot.module)].append(key)
+        found: dict[str, Callable[[], Tensor]] = {}
+        for keys in blocks.values():
+            outline = {key: torch.empty_like(snapshot.slots[key].tensor, device="meta") for key in keys}
+            found |= {name: partial(self._tensor, tuple(keys), name) for name in as_saved(self.model, outline)}
+        return found
+
+    def _tensor(self, keys: tuple[str, ...], name: str) -> Tensor:
+        tensor = narrowest(self._block(keys)[name], self.dtype)
+        self.unrounded += tensor.nbytes - 2 * tensor.numel() if tensor.is_floating_point() else 0
+        return tensor
+
+    def _whole_block(self, keys: tuple[str, ...]) -> Any:
+        with holding(self.model, [self.snapshot.slots[key].tensor for key in keys]):
+            return as_saved(self.model, {key: self._folded(key) for key in keys})
+
+    def _folded(self, key: str) -> Tensor:
+        name, _, own = key.rpartition(".")
+        state, tensor = self.snapshot.states[name], self.snapshot.slots[key].tensor.detach()
+        if transforms := state.weight(own).transforms:
+            layer = self.plan.structure.layers.get(name)
+            if layer and any(each.transposed for each in layer.matrices):
+                return transformed(tensor.mT, transforms, "weights").mT
+            return transformed(tensor, transforms, "weights")
+        return transformed(tensor, state.folded.get(own, ()), "parameter")
 
 
-def _narrowest(tensor: Tensor, preferred: torch.dtype) -> Tensor:
-    """In 16 bits if that loses nothing."""
-    for dtype in (preferred, torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
-        if torch.equal((narrow := tensor.to(dtype)).to(tensor.dtype), tensor):
-            return narrow
-    return tensor
-
-
-def _number(value: np.float32) -> Tensor:
-    return torch.tensor([float(value)], dtype=torch.float32)
-
-
-def _weight_parts(weight: Quantized, format_name: str) -> dict[str, Tensor]:
-    scheme, codes, scales = weight.scheme, weight.unpacked(), torch.tensor(weight.stored_scales)
-    if scheme.element == el.E2M1:
-        parts = {"weight_packed": torch.tensor(pack_fp4(codes))}
-    elif format_name == "pack-quantized":
-        words = pack_words(codes, scheme.element.bits)
-        parts = {"weight_packed": torch.tensor(words), "weight_shape": torch.tensor(weight.shape)}
-    else:
-        parts = {"weight": torch.tensor(codes).view(torch.int8 if scheme.element == el.INT8 else torch.float8_e4m3fn)}
-    if weight.tensor_scale is not None:  # It multiplies here, and divides there.
-        parts["weight_global_scale"], scales = 1 / _number(weight.tensor_scale), scales.view(torch.float8_e4m3fn)
-    scales = scales.to(_DTYPES.get(scheme.scale, scales.dtype))  # as wide as they were evaluated
-    return parts | {"weight_scale": scales.reshape(1) if scheme.block == "tensor" else scales}
+def _rows(whole: Any, rows: range) -> Any:
+    if not isinstance(whole, Quantized) or len(rows) == whole.shape[0]:
+        return whole
+    if not isinstance(whole, Stacked):
+        return rows_of(whole, rows)
+    part, scale = rows_of(whole.unscaled, rows), whole.row_scales[rows.start]
+    if whole.scheme.block == "tensor":
+        return replace(part, stored_scales=np.full_like(part.stored_scales, scale))
+    return replace(part, tensor_scale=scale)

@@ -5,16 +5,24 @@ from typing import Annotated
 
 import typer
 
-from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, Stored, Stream, TrustRemoteCode, working
+import bittrue as bt
+from bittrue.cli.model_options import (
+    Calibration,
+    Device,
+    Dtype,
+    Reference,
+    Stored,
+    Stream,
+    TrustRemoteCode,
+    say_reused,
+    working,
+)
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe
-from bittrue.recipes.recipe import wide_format
+from bittrue.recipes.recipe import USUAL_RECIPES, wide_format
 from bittrue.report.comparison import print_comparison
-from bittrue.report.output import progress_bar
 from bittrue.workflows.runs.workers import together
-
-_USUAL = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
 
 
 def compare(
@@ -27,7 +35,7 @@ def compare(
         typer.Option(
             "--recipes",
             "--recipe",
-            help=f"Names or .toml files, likewise. Default: {', '.join(_USUAL)}; for a quantised checkpoint, its own.",
+            help=f"Names or .toml files, likewise. Default: {', '.join(USUAL_RECIPES)}; for a quantised checkpoint, its own.",
         ),
     ] = None,
     reference: Reference = None,
@@ -46,28 +54,31 @@ def compare(
 ) -> None:
     """Measure what each recipe, on each GPU, does to a causal language model."""
     with together() as team:
-        chosen = [get_recipe(name) for name in listed("--recipes", recipes)] if recipes else []
-        output = None if team.rank else Output(as_json, html, force)
-        chips = listed("--gpu", gpu)
-        for name in chips:
+        chosen = [get_recipe(name) for name in listed("--recipes", recipes)] if recipes else None
+        output = (
+            None if team.rank else Output(as_json, html, force, (model, gpu, recipes, reference, text, calibration))
+        )
+        for name in (chips := listed("--gpu", gpu)):
             get_device(name)
         wide = None if dtype is None else wide_format(dtype)
         check_sample(tokens, window)
-
-        from bittrue.models.sources import Source, quieten
-        from bittrue.tasks.data.text import CALIBRATION, EVALUATION, check_readable
-        from bittrue.workflows import comparison as comparing
-        from bittrue.workflows.lineup import candidates_for
-
-        quieten()
-        sample = comparing.Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
-        check_readable(sample.evaluation, sample.calibration)
-        source = Source(model, trust_remote_code, quantised=True)
-        original = None if reference is None else Source(reference, trust_remote_code)
-        chosen = chosen if chosen or source.dialect else list(map(get_recipe, _USUAL))
-        candidates = candidates_for(source, chosen, chips, wide)
-        comparing.check_apart(source, chosen, sample)
-        with working(team, device, stream, stored) as work, progress_bar() as progress:
-            result = comparing.compare(source, candidates, sample, work, progress, original)
+        with working() as progress:
+            result = bt.compare(
+                model,
+                chosen,
+                gpu=chips,
+                text=text,
+                calibration=calibration,
+                reference=reference,
+                tokens=tokens,
+                window=window,
+                dtype=wide,
+                device=device,
+                stream=stream,
+                store=stored,
+                trust_remote_code=trust_remote_code,
+                progress=progress,
+            )
     if output:
+        say_reused(*result.reused)
         output.give(model, result, print_comparison, "comparison")

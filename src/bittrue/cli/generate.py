@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from bittrue.base.errors import BittrueError, check_count
-from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, TrustRemoteCode
-from bittrue.cli.options import Json, listed
+import bittrue as bt
+from bittrue.base.errors import check_count
+from bittrue.cli.model_options import Calibration, Device, Dtype, Reference, TrustRemoteCode, working
+from bittrue.cli.options import Json, Output, listed
 from bittrue.hardware.devices import get_device
 from bittrue.recipes.files import get_recipe
 from bittrue.recipes.recipe import wide_format
 from bittrue.report.generation import print_generation
-from bittrue.report.output import print_json, progress_bar
 
 
 def generate(
@@ -32,27 +32,23 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Read what the quantised model says, beside the original."""
-    chosen = [get_recipe(name) for name in listed("--recipe", recipe)] if recipe else []
+    chosen = [get_recipe(name) for name in listed("--recipe", recipe)] if recipe else None
     wide = None if dtype is None else wide_format(dtype)
     get_device(gpu)
     check_count("--tokens", tokens, 1, 1 << 20)
-    if not prompt:
-        raise BittrueError("--prompt is empty; give some text to continue.")
-
-    from bittrue.models.memory import Placement
-    from bittrue.models.sources import Source, quieten
-    from bittrue.tasks.data.text import CALIBRATION, check_readable
-    from bittrue.workflows import generation as generating
-    from bittrue.workflows.lineup import Lineup, candidates_for
-
-    quieten()
-    placement = Placement.chosen(device, stream=False)
-    check_readable(text := calibration or CALIBRATION)
-    source = Source(model, trust_remote_code, quantised=True)
-    if not (chosen or source.dialect):
-        raise BittrueError(f"{model} is not quantised; say how to run it, as in --recipe nvfp4.")
-    original = None if reference is None else Source(reference, trust_remote_code)
-    lineup = Lineup(source, candidates_for(source, chosen, [gpu], wide), original)
-    with progress_bar() as progress:
-        result = generating.generate(lineup, prompt, chat, tokens, text, progress, placement)
-    (print_json if as_json else print_generation)(result)
+    with working() as progress:
+        result = bt.generate(
+            model,
+            chosen,
+            prompt=prompt,
+            gpu=gpu,
+            tokens=tokens,
+            chat=chat,
+            reference=reference,
+            calibration=calibration,
+            dtype=wide,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
+    Output(as_json).print(result, print_generation)

@@ -1,17 +1,13 @@
 """Options of the commands that run a language model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from bittrue.report.output import say
-from bittrue.workflows.runs.workers import Team
-
-if TYPE_CHECKING:
-    from bittrue.workflows.runs.scheduler import Work
+from bittrue.report.output import progress_bar, say
 
 Calibration = Annotated[
     Path | None, typer.Option(help="Text for static scales and options such as +gptq. Default: built in.")
@@ -30,15 +26,15 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 
 
 @contextmanager
-def working(team: Team, device: str, stream: bool | None, stored: bool) -> Iterator["Work"]:
-    from bittrue.models.memory import Placement
-    from bittrue.workflows.runs.scheduler import Work
+def working() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives the function that reports progress. Only now are the heavy libraries imported."""
+    from bittrue.models.hub import quieten
 
-    work = Work(team, Placement.chosen(device, stream), stored)
-    yield work
-    if work.reused:
-        say(
-            f"{work.reused} of {work.total} results came from the store; --no-store computes them all.",
-            "dim",
-            error=True,
-        )
+    quieten()
+    with progress_bar() as progress:
+        yield progress
+
+
+def say_reused(reused: int, total: int) -> None:
+    if reused:
+        say(f"{reused} of {total} results came from the store; --no-store computes them all.", "dim", error=True)

@@ -1,21 +1,21 @@
 """bittrue plan"""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import bittrue as bt
 from bittrue.base.errors import BittrueError
 from bittrue.base.files import writable_file, write_text
-from bittrue.base.text import is_toml_path
-from bittrue.cli.model_options import Device, Stored, TrustRemoteCode, working
+from bittrue.cli.model_options import Device, Stored, TrustRemoteCode, say_reused, working
 from bittrue.cli.options import Force, Html, Json, Output, check_sample, listed
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.devices import real_gpu
-from bittrue.report.output import progress_bar
-from bittrue.report.plan import print_plan
+from bittrue.recipes.recipe import recipe_path
+from bittrue.report.plan import print_plan, recipe_comments
 from bittrue.workflows.runs.workers import together
+from bittrue.workflows.search.budget import check_budget
 
 
 def plan(
@@ -42,34 +42,34 @@ def plan(
 ) -> None:
     """Choose each layer's precision by measurement, and write the choice as a recipe."""
     with together() as team:
-        budgets = {option: value for option, value in (("--max-kl", max_kl), ("--bits", bits)) if value is not None}
-        if len(budgets) != 1:
-            raise BittrueError("Give one budget: either --max-kl, such as 0.1, or --bits, such as 6.")
-        for option, budget in budgets.items():
-            if not 0 < budget < math.inf:
-                raise BittrueError(f"{option} {budget:g} is not allowed; give a number above 0.")
+        check_budget(max_kl, bits)
         check_sample(tokens, window)
-        chip, output = real_gpu(gpu), output.expanduser()
-        get_chip(gpu)
-        if not is_toml_path(str(output)):
-            raise BittrueError(f"{output} cannot be a recipe; give -o the name of a file that ends in .toml.")
+        real_gpu(gpu), get_chip(gpu)
+        output, offered = recipe_path(output), listed("--recipes", recipes) if recipes else None
         if not team.rank:
-            writable_file(output, force)
-            outlet = Output(as_json, html, force)
-
-        from bittrue.models import sources as loading
-        from bittrue.tasks.data.text import CALIBRATION, EVALUATION, check_readable
-        from bittrue.workflows.comparison import Sample
-        from bittrue.workflows.search import options as plan_options
-        from bittrue.workflows.search import searching as planning
-
-        loading.quieten()
-        choices = plan_options.candidates(chip, listed("--recipes", recipes) if recipes else None)
-        sample = Sample(text or EVALUATION, calibration or CALIBRATION, tokens, window)
-        check_readable(sample.evaluation, sample.calibration)
-        with working(team, device, None, stored) as work, progress_bar() as progress:
-            source = loading.Source(model, trust_remote_code)
-            result = planning.plan(source, planning.Request(gpu, choices, max_kl, bits), sample, work, progress)
+            inputs = model, gpu, calibration, text, *(offered or ())
+            outlet, target = Output(as_json, html, force, inputs), writable_file(output, force, inputs)
+            if html and writable_file(html, force) == target:
+                raise BittrueError(f"-o and --html both name {output}; give each a file of its own.")
+        with working() as progress:
+            result = bt.search_recipe(
+                model,
+                gpu=gpu,
+                bits=bits,
+                max_kl=max_kl,
+                recipes=offered,
+                calibration=calibration,
+                text=text,
+                tokens=tokens,
+                window=window,
+                device=device,
+                store=stored,
+                trust_remote_code=trust_remote_code,
+                progress=progress,
+            )
     if not team.rank:
-        write_text(output, planning.plan_text(result), force)
-        outlet.give(f"A plan for {model}", result | {"output": str(output)}, print_plan, "plan")
+        from bittrue.recipes.writing import recipe_text
+
+        say_reused(*result.reused)
+        write_text(output, recipe_text(result.recipe, recipe_comments(result.as_dict())), force)
+        outlet.give(f"A plan for {model}", result.as_dict() | {"output": str(output)}, print_plan, "plan")

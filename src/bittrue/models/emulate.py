@@ -1,102 +1,84 @@
 """`emulate`: a block within which a model's products run on a chosen tensor core."""
 
-import difflib
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from bittrue.base.errors import BittrueError, BittrueWarning
-from bittrue.calibration.driver import calibrate as calibrate
+from bittrue.base.errors import BittrueError, warn
+from bittrue.calibration.driver import Findings, calibrate
+from bittrue.checkpoints.origin import Origin
+from bittrue.checkpoints.snapshot import innermost
 from bittrue.formats.elements import Format
-from bittrue.hardware.arithmetic.lookup import assumption
-from bittrue.hardware.devices import GpuLike, get_device
+from bittrue.hardware.devices import GpuLike
+from bittrue.models.copies import states_by_path, twin_of, unwrapped
+from bittrue.models.quantized_model import QuantizedModel
+from bittrue.models.quantizing import check_has_data
+from bittrue.models.sources import name_of
+from bittrue.nn.intercept.lending import check_loaded, lent, owner_of
 from bittrue.nn.intercept.modes import Interceptor
-from bittrue.nn.intercept.weights import Anatomy
-from bittrue.nn.products import Products
-from bittrue.nn.run import Run, escape_notes
-from bittrue.nn.state.layer import ATTRIBUTE, Fixed, standing_in
-from bittrue.nn.training.health import Widen
-from bittrue.nn.training.masks import after_each_step
+from bittrue.nn.observers import Observer, observers_from, watcher_for
+from bittrue.nn.run import Run
+from bittrue.nn.session import Session
+from bittrue.nn.state.codes import guard
+from bittrue.nn.training.health import Widen, widened_rule
 from bittrue.nn.training.steps import Training
-from bittrue.recipes.files import get_recipe, wide_format
-from bittrue.recipes.recipe import Recipe
+from bittrue.plans.plan import Plan, resolve
+from bittrue.plans.structure.walk import walk
+from bittrue.plans.units import hardware
+from bittrue.recipes.files import RecipeLike, get_recipe
+from bittrue.recipes.recipe import wide_format
 
 
-class Emulation:
-    """A model, a recipe and a GPU. The quantised weights last from one `active` block to the next."""
+@dataclass
+class BlockRun(Run):
+    """The run of an `emulate` block."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        recipe: Recipe,
-        gpu: GpuLike,
-        dtype: Format | None,
-        fallback: bool = False,
-        fixed: Fixed | None = None,
-        training: Training | None = None,
-    ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise BittrueError(f"emulate takes a torch.nn.Module, not {type(model).__name__}; wrap it in one.")
-        if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
-            raise BittrueError("Some of the model's weights are lazy or on the meta device; load it, and run it once.")
-        self.run, self.recipe, self.gpu = Run(training=training or Training(recipe.name)), recipe, get_device(gpu)
-        self.products = Products(Anatomy(model), recipe, self.gpu, dtype or recipe.dtype, fallback, self.run)
-        self.products.fixed = fixed or Fixed(recipe)
+    observers: list[Observer] = field(default_factory=list, repr=False, compare=False)
+    session: Session | None = field(default=None, repr=False, compare=False)
 
-    @contextmanager
-    def active(self) -> Iterator[Run]:
-        model, fixed = self.products.anatomy.model, self.products.fixed
-        if (options := self.recipe.calibrated_options) and not (fixed.weights or fixed.input_amax or fixed.cache_amax):
-            raise BittrueError(
-                f"{self.recipe.name} needs data for {' and '.join(options)}; give calibration=[batch, ...]."
-            )
-        try:
-            with (
-                Interceptor(self.products).attached(),
-                standing_in(model, fixed.parameters),
-                after_each_step(self.products.stepped),
-            ):
-                self.run.open = True
-                yield self.run
-        finally:
-            self.run.open = False
-            self.run.unused_rules = [str(rule) for rule in self.recipe.rules if rule not in self.products.used_rules]
+    def quantized_model(self) -> QuantizedModel:
+        """A copy of the model as it is now, with the block's plan and scales. It may be asked for after the block too.
 
-    def unused_rules(self) -> list[str]:
-        """A sentence for each rule that decided no product."""
-        sentences, modules = [], list(self.products.anatomy.modules)
-        for rule in self.recipe.rules:
-            if rule in self.products.used_rules:
-                continue
-            tails = {".".join(name.split(".")[-rule.match.count(".") - 1 :]): name for name in reversed(modules)}
-            close = [tails[tail] for tail in difflib.get_close_matches(rule.match, tails, cutoff=0.4)]
-            nearest = f" The nearest modules: {', '.join(close)}." if close else ""
-            sentences.append(
-                f"The rule {str(rule)!r} of {self.recipe.name} matched no product.{nearest} An earlier rule wins, and "
-                "a wildcard covers only linear layers unless the rule lists its ops."
-            )
-        return sentences
+        >>> import torch, bittrue as bt
+        >>> model, x = torch.nn.Linear(64, 8), torch.randn(2, 64)
+        >>> with bt.emulate(model, "fp8", gpu="h100", calibration=[x]) as run:
+        ...     y = model(x)
+        >>> torch.equal(run.quantized_model()(x), y)
+        True
+        """
+        if (session := self.session) is None:
+            raise BittrueError("A copy of a run has no model; call quantized_model() on the one that emulate gave.")
+        model, origin = session.sites.model, None
+        if isinstance(model, QuantizedModel):
+            model, origin = model.model, model.origin
+        states, root = states_by_path(model, session.sites.states.get), session.sites.states.get(innermost(model))
+        if not root or root.name or not root.planned:
+            raise BittrueError("The plan is for another module than this block's; emulate the quantised model itself.")
+        plan = _with_widened(session.bind(session.owner.plan), session)
+        origin = origin or Origin(name_of(innermost(model)), expanded=plan.stored is not None)
+        return QuantizedModel(twin_of(model), plan, states, origin, deepcopy(self.training))
 
-    def caveats(self) -> list[str]:
-        found = list(dict.fromkeys(filter(None, (assumption(self.gpu, dp) for dp in self.run.datapaths))))
-        return found + escape_notes(self.run.escaped)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"session": None}
 
 
-def needs_calibration(recipe: Recipe) -> bool:
-    """Whether data changes the result. A per-tensor scale of activations is static if there is data, and else live."""
-    return bool(recipe.calibrated_options) or any(rule.has_tensor_scale for rule in recipe.rules)
+def _with_widened(plan: Plan, session: Session) -> Plan:
+    rules = {}
+    for state in session.sites.states.values():
+        if (change := session.run.training.widened.get(state.path)) and state.name in plan.layers:
+            rule = widened_rule(plan.layers[state.name].rule, change.to)
+            rules[state.name] = replace(rule, static=plan.calibrated and rule.has_tensor_scale and not rule.delayed)
+    return plan.amended(rules)
 
 
 @contextmanager
 def emulate(
     model: torch.nn.Module,
-    recipe: str | Path | None = None,
+    recipe: RecipeLike | None = None,
     *,
     gpu: GpuLike,
     dtype: Format | str | None = None,
@@ -105,32 +87,58 @@ def emulate(
     seed: int = 0,
     health: int = 0,
     widen: Widen | None = None,
-) -> Iterator[Run]:
+    observers: Iterable[Observer | str] = (),
+) -> Iterator[BlockRun]:
     """Run `model`'s matrix products in `recipe`'s formats and `gpu`'s arithmetic, until the block ends.
 
     What the recipe leaves wide runs in `dtype`. `calibration` is a few batches of inputs, which fix the per-tensor
     scales of activations and serve options such as +gptq. With `fallback`, a format that the GPU lacks is applied to
-    the weights only. A model from a quantised checkpoint brings its own recipe; for any other the default is "bf16".
+    the weights only. A quantised model brings its own plan; for any other the default recipe is "bf16".
 
     Backward passes within the block are emulated too. `seed` drives their stochastic rounding, every `health`-th one
-    fills `run.health`, and `widen` moves a layer to a wider format when that looks bad.
+    fills `run.health`, and `widen` moves a layer to a wider format when that looks bad. `observers` see each product.
+
+    >>> model = torch.nn.Linear(64, 8)
+    >>> with emulate(model, "fp8", gpu="h100") as run:
+    ...     y = model(torch.ones(2, 64))
+    >>> run.emulated, run.evidence
+    (1, 'captured')
     """
-    model = model.module if isinstance(model, DistributedDataParallel) else model
-    fixed: Fixed | None = getattr(model, ATTRIBUTE, None)
-    if fixed and (recipe is not None or calibration is not None):
+    group, model = getattr(model, "process_group", None) if model is not unwrapped(model) else None, unwrapped(model)
+    check_loaded(model, "emulate")
+    own, chip, wide = owner_of(model), hardware(gpu), None if dtype is None else wide_format(dtype)
+    if own and own.lending:
+        raise BittrueError("This model is being emulated already; end that block first.")
+    if own and (recipe is not None or calibration is not None):
         raise BittrueError(
-            "This model comes from a quantised checkpoint, which fixes its codes and scales. Leave recipe and "
-            "calibration out, or load the model that it was made from."
+            "This model comes from a quantised checkpoint or from quantize_model, which fixes its codes and scales. "
+            "Leave recipe and calibration out, or load the model that it was made from."
         )
-    chosen = fixed.recipe if fixed else get_recipe("bf16" if recipe is None else recipe)
-    wide, training = None if dtype is None else wide_format(dtype), Training(chosen.name, seed, health, widen)
-    emulation = Emulation(model, chosen, gpu, wide, fallback, fixed, training)
-    if calibration is not None:
-        # Weights that are rounded to nearest need no data, and are left to follow any change to the model.
-        tuned = any(rule.methods for rule in chosen.rules)
-        emulation.products.fixed = calibrate(model, chosen if tuned else replace(chosen, rules=()), calibration)
-    with emulation.active() as run:
-        yield run
-    unused = emulation.unused_rules() if run.emulated or run.native else []
-    for message in (*emulation.caveats(), *unused):
-        warnings.warn(message, BittrueWarning, stacklevel=3)
+    chosen, found = own.plan.recipe if own else get_recipe("bf16" if recipe is None else recipe), Findings()
+    run = BlockRun(training=Training(chosen.name, seed, health, widen), observers=observers_from(observers))
+    if own and own.training:
+        run.training.load_state_dict(own.training.state_dict() | {"seed": seed})
+    if not own:
+        plan = resolve(chosen, walk(model), chip, fallback, dtype=wide, calibrated=calibration is not None)
+        check_has_data(plan)
+        found = found if calibration is None else calibrate(model, plan, calibration, group=group)
+        plan, messages = found.settled(plan)
+        for message in messages:
+            warn(message)
+    with nullcontext(own) if own else lent(model, plan, found.states) as owner:
+        run.session = session = Session(
+            model, owner, run, True, lambda each: each.on(chip, fallback, wide) if own else each
+        )
+        session.watchers += map(watcher_for, run.observers)
+        try:
+            with Interceptor(session).block():
+                session.check() if own else guard(model)
+                yield run
+        finally:
+            unused = session.plan.idle_rules(session.used_rules)
+            run.unused_rules = list(map(str, unused))
+            if owner.training:
+                owner.training.load_state_dict(run.training.state_dict())
+                owner.plan = _with_widened(owner.plan, session)
+    for message in (*session.caveats(), *(unused.values() if run.emulated or run.native else ())):
+        warn(message)

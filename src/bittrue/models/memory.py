@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from bittrue.base.errors import BittrueError
+from bittrue.compat.transformers import implementations
 from bittrue.models.sources import Source
 from bittrue.nn.state.paging import units
 
@@ -26,13 +27,15 @@ _COMFORT = 0.9  # of the free memory. A model that needs more is streamed, since
 
 @dataclass(frozen=True)
 class Placement:
-    device: str = "cpu"  # of the model. Its inputs follow it.
+    device: str | None = None  # of the model, whose inputs follow it; None: where it is, or else the CPU
     stream: bool | None = None  # None: if the model would not fit
 
     @classmethod
-    def chosen(cls, device: str, stream: bool | None) -> "Placement":
-        """From the command line. Under torchrun, `cuda` is the GPU of this worker."""
-        if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", device.strip().lower())):
+    def chosen(cls, device: object, stream: bool | None) -> "Placement":
+        """Under torchrun, `cuda` is the GPU of this worker."""
+        if device is None:
+            return cls(None, stream)
+        if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", str(device).strip().lower())):
             raise BittrueError(f"Unknown --device {device!r}; give cpu, cuda, or a GPU's number as in cuda:1.")
         if match[0] == "cpu":
             return cls("cpu", stream)
@@ -46,7 +49,7 @@ class Placement:
 
     def free(self) -> int:
         """Bytes. The workers on one machine share its memory."""
-        if self.device != "cpu":
+        if self.device not in (None, "cpu"):
             return torch.cuda.mem_get_info(self.device)[0]
         return free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
@@ -56,9 +59,18 @@ class Placement:
         `copies` is the bytes that the work adds to each parameter of a model that is held whole. `block_copies` is the
         same for the one block that a streamed model holds.
         """
+        if any(each.resident for each in sources):
+            if self.stream:
+                raise BittrueError("A live model is in memory already, and cannot be streamed; give its folder.")
+            return False
         source, free = sources[0], self.free()
-        config = source.config.get_text_config()
-        working = 12 * window * (getattr(config, "vocab_size", 0) + window * getattr(config, "num_attention_heads", 0))
+        config, eager = (
+            source.config.get_text_config(),
+            "eager" in implementations(source.skeleton)["attention"].values(),
+        )
+        # Only attention that is not fused holds every score. Any may hold a mask.
+        scores = 12 * getattr(config, "num_attention_heads", 0) if eager else 5
+        working = window * (12 * getattr(config, "vocab_size", 0) + window * scores)
         whole = source.parameters * (4 * len(sources) + copies) + working
         if self.stream is False or (self.stream is None and whole <= _COMFORT * free):
             if whole > free:
@@ -75,7 +87,7 @@ class Placement:
             return True
         if self.stream or whole > free:
             why = "--stream asks" if self.stream else "it will not fit in memory"
-            raise BittrueError(f"{other.name} must be streamed, since {why}, and is not safetensors; convert it.")
+            raise BittrueError(f"{other.name} must be streamed, since {why}, and is not plain safetensors; convert it.")
         return False
 
 

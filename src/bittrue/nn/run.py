@@ -27,6 +27,9 @@ class Run:
     notes: list[str] = field(default_factory=list)  # where the GPU could not follow the recipe
     datapaths: list[Datapath] = field(default_factory=list, repr=False)
     weights: dict[str, StoredWeight] = field(default_factory=dict, repr=False)
+    unscaled: set[str] = field(
+        default_factory=set, repr=False
+    )  # layers that should have a static scale, and ran with none
     training: Training = field(default_factory=Training, repr=False, compare=False)
     open: bool = field(default=False, repr=False)  # its block has begun, and not ended
 

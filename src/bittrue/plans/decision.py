@@ -1,7 +1,7 @@
 """What one layer stores, and how each of its three products runs."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from bittrue.formats import elements as el
@@ -40,12 +40,12 @@ class Decision:
     covered: bool = field(repr=False, compare=False)  # by a rule that asks for something
     native: bool = field(repr=False, compare=False)  # It is left to torch, in float32 or float64.
 
-    @property
+    @cached_property
     def quantized(self) -> bool:
         """Whether it stores anything but plain floats of 16 bits or more."""
         return bool(self.sparsity or self.transforms or narrow(self.weights) or narrow(self.activations))
 
-    @property
+    @cached_property
     def storage(self) -> dict[str, Any]:
         """What a digest covers. Whatever is usual is left out, so that a new field changes no old digest."""
         operands = {"weights": narrow(self.weights), "activations": narrow(self.activations)}

@@ -42,7 +42,9 @@ class Plan:
     stored: Config | None = None  # of the checkpoint that it was read from
 
     def __post_init__(self) -> None:
-        for rule in (None, *self.recipe.rules, *self.fixed.values()):  # so that a refusal comes before any work
+        for rule in dict.fromkeys(
+            (None, *self.recipe.rules, *self.fixed.values())
+        ):  # so that a refusal comes before any work
             self.decision(rule)
 
     @property
@@ -69,6 +71,17 @@ class Plan:
         """The format of what stays wide."""
         return self.chosen_dtype or (self.hardware.usual_dtype if self.hardware else el.BF16)
 
+    def wide_for(self, own: Format | None) -> Format:
+        """The same for an operation of a 16-bit model, which keeps its own format if the GPU has it."""
+        if own not in self._wide:
+            usable = own and not self.chosen_dtype and (self.hardware is None or self.hardware.multiplies((own, own)))
+            self._wide[own] = own if own and usable else self.dtype
+        return self._wide[own]
+
+    @cached_property
+    def _wide(self) -> dict[Format | None, Format]:
+        return {}
+
     @property
     def layers(self) -> Mapping[str, Decision]:
         """By module name, wide layers included."""
@@ -94,7 +107,9 @@ class Plan:
     def weight_bytes(self) -> int:
         """Of the whole model as it is stored, with what is wide in the wide format."""
         layers = self.structure.layers
-        matrices = sum(each.stored_bytes(matrix) for name, each in self._layers.items() for matrix in layers[name].matrices)
+        matrices = sum(
+            each.stored_bytes(matrix) for name, each in self._layers.items() for matrix in layers[name].matrices
+        )
         cache = 2 * SCALE_BYTES * len(self.structure.attention) * bool(self.kv_cache)
         return matrices + cache + self.structure.others * (2 if self.dtype.bits == 16 else 4)
 
@@ -105,6 +120,11 @@ class Plan:
         layers = [layer for layer in running if layer.role == "linear"] or running
         stored = sum(self._layers[layer.name].weight_bytes(matrix) for layer in layers for matrix in layer.matrices)
         return 8 * stored / max(1, sum(matrix.elements for layer in layers for matrix in layer.matrices))
+
+    @cached_property
+    def methods(self) -> list[str]:
+        """Of calibration, that its recipe names."""
+        return list(dict.fromkeys(method for rule in self.recipe.rules for method in rule.methods))
 
     @property
     def needs_data(self) -> list[str]:
@@ -131,7 +151,16 @@ class Plan:
         return rule
 
     def decide(self, module: str, role: str, wide: Format | None = None) -> Decision:
-        return self.decision(self.rule(module, role), wide)
+        asked = self.fixed[module] if role != "matmul" and module in self.fixed else self.origin(module, role)
+        key = id(asked), role == "matmul", wide, module in self.fixed
+        if (known := self._decided.get(key)) is None or known[0] is not asked:  # A pickled plan's ids are stale.
+            known = self._decided[key] = asked, self.decision(self.rule(module, role), wide)
+        return known[1]
+
+    @cached_property
+    def _decided(self) -> dict[tuple[object, ...], tuple[Rule | None, Decision]]:
+        """Hundreds of layers share a rule."""
+        return {}
 
     def decision(self, rule: Rule | None, wide: Format | None = None) -> Decision:
         return decision_for(rule, self.hardware, wide or self.dtype, self.fallback)

@@ -40,7 +40,9 @@ _RENAMED = (
 
 def quantization_table(config: Table, beside: Beside) -> Table | None:
     text = config.get("text_config")
-    found = config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, Mapping) else None)
+    found = config.get("quantization_config") or (
+        text.get("quantization_config") if isinstance(text, Mapping) else None
+    )
     older = None if found else beside("hf_quant_config.json")  # Older ModelOpt checkpoints have this file only.
     return found or (older and {"quant_method": "modelopt", **older})
 
@@ -64,6 +66,7 @@ def listed_wide(config: Config, structure: Structure) -> list[str]:
 
 def declared_plan(name: str, config: Config, structure: Structure, record: Table) -> Plan:
     """On no GPU, and before any tensor is read."""
+    config.noted = record.get("layers") or {}
     wide, rules = {*listed_wide(config, structure), *structure.idle}, {}
     dtype = el.find_format(str((structure.config or {}).get("dtype") or (structure.config or {}).get("torch_dtype")))
     for layer in (layer for layer in structure.layers.values() if layer.name not in wide):
@@ -73,7 +76,8 @@ def declared_plan(name: str, config: Config, structure: Structure, record: Table
             rules[layer.name] = replace(rule, weights=replace(scheme, scale=dtype)) if follows and dtype else rule
     with understood(RECORD):
         own = wide_format(record["dtype"]) if record.get("dtype") else None
-    plan = Plan(Recipe(name, (), own, config.kv_cache), structure, None, False, None, False, stored=config)
+        attention = recipe_from({"rules": record.get("attention", [])}, name).rules
+    plan = Plan(Recipe(name, attention, own, config.kv_cache), structure, None, False, None, False, stored=config)
     return with_record(plan, rules, record, from_tensors=False)
 
 
@@ -81,7 +85,9 @@ def with_record(plan: Plan, rules: Mapping[str, Rule], record: Table, from_tenso
     """A plan of these rules. bittrue.json adds what a checkpoint cannot say, such as methods, where the two agree."""
     with understood(RECORD):
         noted = _listed_rules(record.get("rules", []))
-    stale = [name for name, rule in noted.items() if _layout(rule, from_tensors) != _layout(rules.get(name), from_tensors)]
+    stale = [
+        name for name, rule in noted.items() if _layout(rule, from_tensors) != _layout(rules.get(name), from_tensors)
+    ]
     if stale and from_tensors:
         warn(f"{RECORD} of {plan.name} disagrees with the checkpoint about {stale[0]}, and the checkpoint counts.")
     return replace(plan, fixed={**rules, **{name: noted[name] for name in noted.keys() - set(stale)}})
@@ -104,7 +110,15 @@ def export_record(plan: Plan) -> dict[str, Any]:
     covered = {name: each for name, each in plan.layers.items() if each.covered}
     rules = {name: replace(each.rule, static=each.static, **inference) for name, each in covered.items()}  # type: ignore[arg-type]
     dtype = plan.chosen_dtype and plan.chosen_dtype.name
-    return {"recipe": plan.name, "plan": plan.digest, "dtype": dtype, "rules": _rule_list(rules)}
+    products = (rule for rule in plan.recipe.rules if "matmul" in (rule.ops or ()))
+    attention = [rule_table(replace(rule, ops=("matmul",))) for rule in products]
+    return {
+        "recipe": plan.name,
+        "plan": plan.digest,
+        "dtype": dtype,
+        "rules": _rule_list(rules),
+        "attention": attention,
+    }
 
 
 def _rule_list(rules: Mapping[str, Rule]) -> list[dict[str, Any]]:

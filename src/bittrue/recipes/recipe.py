@@ -20,6 +20,7 @@ from bittrue.recipes.training import ESTIMATORS, Backward, Delayed
 # "matmul" is a product of two activations, such as either of attention's.
 OPS = ("linear", "head", "router", "conv", "matmul")
 CACHES = {fmt.name: fmt for fmt in (el.E4M3, el.E5M2)}
+USUAL_RECIPES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")  # that a comparison takes when it is given none
 _WIDE = (el.BF16, el.FP16, el.TF32, el.FP32)
 _ADAPTER = re.compile(r"(^|\.)lora_")
 

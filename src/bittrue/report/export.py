@@ -17,5 +17,7 @@ def print_export(result: dict[str, Any]) -> None:
     print_table(("weights", "activations", ">layers", "format"), rows)
     if result["kv_cache"]:
         say(f"\nKV cache: {result['kv_cache']}")
+    for note in result["notes"]:
+        say(note)
     say("\nTo measure it:", "dim")
     say(shlex.join(["bittrue", "compare", result["folder"], "--reference", result["model"]]), "dim")

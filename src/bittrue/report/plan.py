@@ -74,4 +74,14 @@ def _print_confirmed(result: dict[str, Any]) -> None:
     if not result["met"]:
         say(f"That is over --max-kl {result['budget']['max_kl']:g}, which the search's own text met.", "yellow")
         say("Lower --max-kl, or give --calibration text that is more like --text.", "yellow")
-    say(f"Wrote {result['output']}")
+    if "output" in result:
+        say(f"Wrote {result['output']}")
+
+
+def recipe_comments(result: dict[str, Any]) -> tuple[str, str]:
+    """For the top of its recipe file."""
+    budget = " ".join(f"--{key.replace('_', '-')} {value:g}" for key, value in result["budget"].items() if value)
+    return (
+        f"bittrue plan {result['model']} --gpu {result['gpu']} {budget} --recipes {','.join(result['recipes'])}",
+        f"KL {result['kl']:.3g} on {result['tokens']} unseen tokens, {result['bits_per_weight']:.2f} bits per weight",
+    )

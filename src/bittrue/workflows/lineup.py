@@ -1,105 +1,89 @@
-"""A float32 model, and the quantised runs that `compare` and `generate` set beside it."""
+"""A float32 model, and the quantised ones that `compare` and `generate` set beside it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bittrue.base.errors import BittrueError
-from bittrue.base.text import is_toml_path, open_text
+from bittrue.base.errors import BittrueError, warn
+from bittrue.calibration.driver import Progress
+from bittrue.checkpoints.origin import Origin
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.formats.schemes import element_of
-from bittrue.hardware.arithmetic.lookup import supports
-from bittrue.hardware.devices import get_device
-from bittrue.models.calibrating import Calibrator, Progress, working_bytes
-from bittrue.models.emulate import Emulation
+from bittrue.models.calibrating import Calibrator, working_bytes
+from bittrue.models.copies import states_by_path, twin_of
 from bittrue.models.memory import Placement
+from bittrue.models.quantized_model import QuantizedModel
 from bittrue.models.sources import Source
-from bittrue.nn.state.layer import ATTRIBUTE, Fixed
-from bittrue.nn.state.paging import pager_of
-from bittrue.plans.routes import route, usual_dtype
-from bittrue.recipes.recipe import RECIPES, Recipe, Rule
+from bittrue.nn.intercept.lending import owner_of
+from bittrue.nn.state.layer import state_of
+from bittrue.nn.state.paging import holding
+from bittrue.plans.plan import Plan, resolve
+from bittrue.plans.units import Hardware
+from bittrue.recipes.recipe import Recipe
+from bittrue.tasks.task import Task
 
 _AUTOCAST: dict[Format, torch.dtype] = {el.BF16: torch.bfloat16, el.FP16: torch.float16}
-_STORED = RECIPES["w8a16"]  # stands for a checkpoint's recipe until that is loaded; none takes more memory
+_KINSHIP = 0.02  # how far a checkpoint's embeddings may lie from its original's, over their size
 
 
 class Candidate:
-    """A recipe on a GPU."""
+    """A plan on a GPU. A GPU that lacks a format keeps it for the weights only."""
 
-    model: Any
-    emulation: Emulation
+    model: QuantizedModel
 
-    def __init__(self, recipe: Recipe | str, gpu: str, dtype: Format | None) -> None:
-        """With a name in place of a recipe, it is the quantised checkpoint of that name, as it is stored."""
-        self.chip = chip = get_device(gpu)
-        self.recipe, self.name = (_STORED, recipe) if isinstance(recipe, str) else (recipe, recipe.name)
-        self.stored, self.gpu = isinstance(recipe, str), gpu
+    def __init__(self, plan: Plan, stored: bool) -> None:
+        """`stored` says that it is the source's own plan, which its tensors may yet correct."""
+        self.plan, self.stored = plan, stored
         self.warnings: list[str] = []  # that its calibration gave
-        self.gpu_name = Path(gpu).stem if is_toml_path(gpu) else gpu
-        self.dtype = dtype or self.recipe.dtype or usual_dtype(chip)
-        if not (dtype or chip is None or supports(chip, (self.dtype, self.dtype))):
-            self.dtype = usual_dtype(chip)
-        routes = [route(rule, chip, self.dtype, fallback=True) for rule in (*self.recipe.rules, Rule())]
-        # Roughly, for its copy of the weights, and for the codes that calibration chose.
-        copies = 1 + any(rule.methods for rule in self.recipe.rules)
-        self.bytes_per_parameter = copies * max(element_of(way.stored[1]).bits for way in routes[:-1]) / 8 + 0.5
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.gpu_name}"
+        return f"{self.plan.name} on {self.plan.gpu}"
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        """Roughly, for its copy of the weights, and for the codes that calibration chose."""
+        covered = [each for each in self.plan.layers.values() if each.covered] or self.plan.layers.values()
+        bits = max((element_of(each.forward.stored[1]).bits for each in covered), default=16)
+        return (1 + bool(self.plan.methods)) * bits / 8 + 0.5
 
     @property
     def identity(self) -> list[str]:
         """All of it that bears on its results: what its files say, and not what the recipe is called."""
-        described = [str(self.chip), repr(self.dtype), "" if self.stored else repr(replace(self.recipe, name=""))]
-        if is_toml_path(self.gpu):
-            with open_text(Path(self.gpu)) as file:
-                described.append(file.read())
-        return described
+        plan, gpu = self.plan, self.plan.hardware
+        recipe = plan.gpu if self.stored else repr(replace(plan.recipe, name=""))
+        return [str(gpu), repr(gpu and gpu.own), repr(plan.dtype), recipe]
 
-    @property
-    def notes(self) -> list[str]:
-        return self.emulation.run.notes + self.emulation.caveats()
-
-    def attach(self, model: Any, fixed: Fixed | None) -> None:
-        self.model, self.recipe = model, fixed.recipe if fixed else self.recipe
-        self.warnings = fixed.warnings if fixed else []
-        self.emulation = Emulation(model, self.recipe, self.gpu, self.dtype, fallback=True, fixed=fixed)
+    def hold(self, model: QuantizedModel) -> None:
+        self.model, self.plan, interceptor = model, model.plan, model.interceptor
+        interceptor.session.check()
+        interceptor.session.codes.sampling = False
+        interceptor.on_return = lambda: None  # Its caveats become notes.
 
     @contextmanager
-    def running(self) -> Iterator[Any]:
-        narrow = _AUTOCAST.get(self.dtype)
-        if pager := pager_of(self.model):  # A block's quantised weights go when the block does.
-            pager.on_release = self.emulation.products.forget_weights
-        with self.emulation.active(), torch.autocast(self.model.device.type, narrow, enabled=narrow is not None):
+    def running(self) -> Iterator[QuantizedModel]:
+        narrow, session = _AUTOCAST.get(self.plan.dtype), self.model.interceptor.session
+        with torch.autocast(self.model.device.type, narrow, enabled=narrow is not None):
             yield self.model
-        if self.emulation.run.unused_rules and not self.stored:  # A checkpoint may hold layers that text never runs.
-            raise BittrueError(self.emulation.unused_rules()[0])
-
-
-def candidates_for(source: Source, recipes: list[Recipe], gpus: list[str], dtype: Format | None) -> list[Candidate]:
-    entries: list[Recipe | str] = [Path(source.name).name, *recipes] if source.dialect else [*recipes]
-    return [Candidate(recipe, gpu, dtype) for gpu in gpus for recipe in entries]
+        if not self.stored and (unused := self.plan.idle_rules(session.used_rules)):
+            raise BittrueError(next(iter(unused.values())))
 
 
 class Lineup:
     original: Any  # the reference, once it is loaded
 
-    def __init__(self, source: Source, candidates: list[Candidate], reference: Source | None) -> None:
-        """A quantised checkpoint runs as it is stored, and any recipes then apply to its reference."""
-        self.source, self.candidates, self.reference = source, candidates, reference or source
-        self._plain = self.reference if source.dialect else source  # which the recipes apply to
-        self._device, self._streamed = "cpu", False
+    def __init__(self, source: Source, reference: Source | None, task: Task) -> None:
+        """A quantised model runs as it is stored, and any recipes then apply to its reference."""
+        self.source, self.reference, self.task = source, reference or source, task
+        self.plain = self.reference if source.stored else source  # which the recipes apply to
+        self.warnings: list[str] = []
+        self._placement, self._streamed = Placement(), False
         self._loaded: dict[Source, Any] = {}
-        if self.reference.dialect and not all(candidate.stored for candidate in candidates):
-            raise BittrueError(
-                f"{source.name} is quantised already, and runs as it is stored. Leave the recipe out, or give "
-                "the original with --reference to apply it to."
-            )
         if reference is None:
             return
         sizes = {len(each.skeleton.get_input_embeddings().weight) for each in (source, reference)}
@@ -109,30 +93,75 @@ class Lineup:
                 f"{source.name} and {reference.name} have different vocabularies; give --reference the original."
             )
 
-    def about_reference(self) -> dict[str, Any]:
-        return {"model": self.reference.name, "dequantized": self.reference.dialect is not None}
+    def candidates(self, recipes: list[Recipe], gpus: list[Hardware | None], dtype: Format | None) -> list[Candidate]:
+        if recipes and self.plain.expanded:
+            raise BittrueError(
+                f"{self.source.name} is quantised already, and runs as it is stored. Leave the recipe out, or give "
+                "the original with --reference to apply it to."
+            )
+        found, structure = [], self.task.scope(self.plain.structure)
+        for gpu in gpus:
+            found += [Candidate(own.on(gpu, True, dtype), stored=True) for own in [self.source.stored] if own]
+            found += [Candidate(resolve(recipe, structure, gpu, True, dtype=dtype), False) for recipe in recipes]
+        return found
 
-    def prepare(self, calibration: Path, window: int, placement: Placement) -> Calibrator:
-        """Refuse a bad text, or a model that is too large, before any weight is fetched."""
-        calibrator = Calibrator(self._plain, calibration, (each.recipe for each in self.candidates))
-        sources = list(dict.fromkeys((self.source, self.reference)))
-        copies = [each.bytes_per_parameter for each in self.candidates]
-        working = max(working_bytes(each.recipe) for each in self.candidates)
-        self._streamed = placement.streams(sources, window, sum(copies), max(copies) + working)
-        self._device = placement.device
-        return calibrator
+    def calibrator(self, candidates: list[Candidate], text: Path) -> Calibrator:
+        return Calibrator(self.plain, text, (each.plan for each in candidates if not each.stored), self.task)
+
+    def place(self, candidates: list[Candidate], window: int, placement: Placement) -> None:
+        """Refuse a model that is too large, before any weight is fetched."""
+        sources, copies = (
+            list(dict.fromkeys((self.source, self.reference))),
+            [c.bytes_per_parameter for c in candidates],
+        )
+        working = max(working_bytes(each.plan) for each in candidates)
+        self._placement, self._streamed = (
+            placement,
+            placement.streams(sources, window, sum(copies), max(copies) + working),
+        )
 
     def attach(self, candidates: list[Candidate], calibrator: Calibrator, progress: Progress) -> None:
-        """Load the reference, and whatever these candidates need."""
+        """Load the reference, and whatever these candidates need. They all share the source's parameters."""
         self.original = self._model(self.reference)
+        if any(each.is_floating_point() and each.dtype != torch.float32 for each in self.original.parameters()):
+            self.original = twin_of(self.original).float()
         for candidate in candidates:
-            if candidate.stored:
-                candidate.attach(self._model(self.source), getattr(self._model(self.source), ATTRIBUTE))
+            source, plan = self.source if candidate.stored else self.plain, candidate.plan
+            own, training = self._model(source), None
+            model = twin_of(own, sharing=True)
+            if candidate.stored and (owner := owner_of(own)):
+                plan, states = owner.plan.on(plan.hardware, True, plan.asked_dtype), states_by_path(own, state_of)
+                training = deepcopy(owner.training)
             else:
-                model = self._model(self._plain)
-                candidate.attach(model, calibrator.for_emulation(model, candidate.recipe, progress))
+                found = calibrator.findings(model, plan, progress)
+                (plan, candidate.warnings), states = found.settled(plan), dict(found.states)
+            candidate.hold(QuantizedModel(model, plan, states, Origin(source.name), training))
+        if self.source.stored and self.reference is not self.source and self.source in self._loaded:
+            self._check_kinship()
 
     def _model(self, source: Source) -> Any:
         if source not in self._loaded:
-            self._loaded[source] = source.load(self._device, self._streamed)
+            self._loaded[source] = source.load(self._placement.device, self._streamed)
+            self.warnings += source.warnings
         return self._loaded[source]
+
+    def _check_kinship(self) -> None:
+        """Quantisers leave the embeddings as they are."""
+
+        def sample(model: Any) -> torch.Tensor:
+            with holding(model, [table := model.get_input_embeddings().weight]):
+                found: torch.Tensor = table.detach()[:: max(1, len(table) // 256)].float().clone()
+                return found
+
+        ours, theirs = (sample(self._loaded[each]) for each in (self.source, self.reference))
+        if self.source.structure.layers.keys() != self.reference.structure.layers.keys() or ours.shape != theirs.shape:
+            how = "sizes"
+        elif not (ours - theirs).norm() <= _KINSHIP * theirs.norm():
+            how = "embeddings"
+        else:
+            return
+        self.warnings.append(
+            f"{self.source.name} and {self.reference.name} differ in their {how}, so the figures show more than "
+            "quantisation. Give --reference the model that the checkpoint was made from."
+        )
+        warn(self.warnings[-1])

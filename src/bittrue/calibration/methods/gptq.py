@@ -4,7 +4,9 @@ A block's scale is chosen when its turn comes. The block is rounded under each o
 the one that cost its output least.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bittrue.calibration.block import Block, Bundle, Update
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.schemes import Scheme
 from bittrue.formats.tables import Codebook
@@ -28,6 +31,17 @@ Floats = NDArray[Any]
 _FLOAT_LEVELS = (1.0, 0.85, 0.92, 1.08, 1.17, 1.27, 1.38, 1.5, 1.63)
 _INTEGER_LEVELS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)
 _POWER_LEVELS = (1.0, 0.5, 2.0)
+
+
+class Gptq:
+    def run(self, block: Block) -> Iterator[Update]:
+        for bundle in block.bundles:
+            yield from bundle.solved(partial(_fitted, bundle))
+
+
+def _fitted(bundle: Bundle, matrices: list[Tensor], part: int) -> list[Quantized | Sparse]:
+    nearest = [layer.nearest(w) for layer, w in zip(bundle.layers, matrices, strict=True)]
+    return gptq(torch.cat(matrices).numpy(), bundle.statistics(part)[0], nearest)
 
 
 def factored(hessian: Tensor) -> Tensor:

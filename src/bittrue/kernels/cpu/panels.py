@@ -109,7 +109,9 @@ def pack(
             row = first + task % panels * WIDTH + half
             line, lines, along, length = (row, rows, left, k) if k_major else (left, k, row, rows)
             with code.loop(0, RUN) as i:
-                codes, count = source + (line + i) * pitch, (length - along).where(line + i >= lines, 0)
+                # Padding points at the last real line: even a load of no lanes is slow at an unmapped address.
+                codes = source + (line + i).min(lines - 1) * pitch
+                count = (length - along).where(line + i >= lines, 0)
                 code.prefetch(codes + (along * bits // 8 + (_AHEAD if k_major else pitch * RUN)))
                 if share == 1:
                     tile[i * RUN] = load_codes(code, codes, along, count, bits)

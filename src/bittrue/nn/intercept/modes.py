@@ -13,15 +13,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bittrue.base.errors import BittrueError
+from bittrue.compat import torch as compat
 from bittrue.nn.intercept.lowering import LOWERINGS, attention, grouped_mm
-from bittrue.nn.intercept.recomputing import binding_checkpoints
+from bittrue.nn.intercept.weights import has_address
+from bittrue.nn.ops.products import Call, attend, gemm
 from bittrue.nn.ops.scaled_mm import SCALED
-from bittrue.nn.products import Call, Products
+from bittrue.nn.session import Session
+from bittrue.nn.state.layer import ATTRIBUTE, Owner
 
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "data")}
 _COPIES = {
     getattr(Tensor, name) for name in ("__getitem__", "to", "type_as", "float", "half", "bfloat16", "contiguous")
 }
@@ -39,76 +43,126 @@ _OPENED = types.FunctionType(
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.modules: list[str] = []  # whose forward is running, outermost first
+        self.modules: list[Module] = []  # whose forward is running, outermost first
         self.mixed = False
 
 
+_anywhere = _Thread()  # with the outermost module of every model that is running
+
+
 class Interceptor:
-    def __init__(self, products: Products) -> None:
-        self.products, self.anatomy, self.thread = products, products.anatomy, _Thread()
-        self.on = False
+    def __init__(self, session: Session) -> None:
+        self.session, self.thread, self._mode = session, _Thread(), _Lowering(self)
+        self.audited = True  # products that escape are looked for, which slows every small operation
+        self.on_return: Callable[[], None] = lambda: None  # after each outermost call
+        self._undo, self._wrapped = ExitStack(), session.sites.states
+
+    def install(self) -> None:
+        """Give each module a forward that says where the model is."""
+        self.session.begin()
+        self.session.owner.interceptor = self
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self._wrapped = self.session.sites.states
+        for module in self._wrapped:
+            own = vars(module)
+            if hasattr(module, "forward") and not _is_ours(own.get("forward"), self.session.owner):
+                ours = _Forward(self.session.owner, module, module.forward)  # A scripted container has none.
+                self._undo.callback(_restore, own, ours, own.get("forward"))
+                own["forward"] = ours
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        """Give each module a forward that says its name, and take it away again."""
-        modules = self.anatomy.modules
-        if any(isinstance(vars(module).get("forward"), _Forward) for module in modules.values()):
-            raise BittrueError("This model is being emulated already; end that block first.")
-        with ExitStack() as undo:
-            for name, module in modules.items():
-                if hasattr(module, "forward"):  # A scripted container has none.
-                    own, ours = vars(module), _Forward(self, name, module.forward)
-                    undo.callback(_restore, own, ours, own.get("forward"))
-                    own["forward"] = ours
-            undo.enter_context(binding_checkpoints(self._bound))
-            self.on = True
-            undo.callback(setattr, self, "on", False)
-            yield
+    def block(self, outside: bool = True) -> Iterator[None]:
+        """Installed for a while, after which the model is as it was. `outside` counts products outside any forward."""
+        session, owner = self.session, self.session.owner
+        before, owner.lending, session.run.open = owner.interceptor, True, True
+        try:
+            self.install()
+            with compat.eager(self._bound), self._mode if outside else nullcontext():
+                yield
+        finally:
+            self._undo.close()
+            for module in session.sites.adopted:
+                vars(module).pop(ATTRIBUTE, None)
+            session.close()
+            owner.interceptor, owner.lending, session.run.open = before, False, False
 
     def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _Forward(self, self.thread.modules[-1], function) if self.thread.modules else function
-
-    def inside(self, name: str, forward: Callable[[], Any]) -> Any:
-        """Run one module's forward. The outermost turns the modes on, for its own thread."""
-        if not self.on:
-            return forward()
         modules = self.thread.modules
-        modules.append(name)
-        self.products.cache.enter(name)
+        return _Forward(self.session.owner, modules[-1], function) if modules else function
+
+    def inside(self, module: Module, forward: Callable[[], Any]) -> Any:
+        """Run one module's forward."""
+        modules, session = self.thread.modules, self.session
+        if not modules:
+            return self._outermost(module, forward)
+        if (state := session.sites.states.get(module)) is None:  # It has been taken out of the model.
+            return forward()
+        modules.append(module)
+        session.cache.enter(state)
+        if state.folded:  # FSDP2 has only now put its parameters in place.
+            session.note_folded(module, state)
         try:
-            if len(modules) > 1:
-                return forward()
-            self._begin()
-            with _Lowering(self), _Audit(self) if self.products.audited else nullcontext():
-                return forward()
+            return forward()
         finally:
             modules.pop()
 
-    def _begin(self) -> None:
-        self.products.run.training.forward_begins()
-        if self.anatomy.index():
-            self.products.forget_weights()
-        narrow = (p.element_size() == 2 and p.is_floating_point() for p in self.anatomy.model.parameters())
-        self.thread.mixed = any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or any(narrow)
+    @compat.untraced
+    def _outermost(self, module: Module, forward: Callable[[], Any]) -> Any:
+        """It turns the modes on, for its own thread."""
+        session, thread = self.session, self.thread
+        with compat.no_function_modes():
+            session.begin()
+            if session.sites.states is not self._wrapped:
+                self._wrap()
+        session.run.training.forward_begins(session.sites.group)
+        thread.mixed = session.sites.narrow or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        audit = _Audit(self) if self.audited else nullcontext()
+        with compat.eager(self._bound), nullcontext() if compat.is_on(self._mode) else self._mode, audit:
+            thread.modules.append(session.sites.model)
+            _anywhere.modules.append(module)
+            try:
+                result = self.inside(module, forward)
+            finally:
+                thread.modules.pop()
+                _anywhere.modules.pop()
+        session.settle()
+        self.on_return()
+        return result
 
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """The result of a torch function in LOWERINGS. Raises NotImplementedError for a form that it does not cover."""
         lowering, options = LOWERINGS[func], {key: value for key, value in kwargs.items() if key != "out_dtype"}
-        given = (x for each in (*args, *options.values()) for x in (each if isinstance(each, list | tuple) else [each]))
-        tensors = [x for x in given if isinstance(x, Tensor)]
+        tensors = _tensors(args, options)
         floats = [x for x in tensors if x.is_floating_point()]
-        odd = any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in tensors)
+        odd = any(x.is_complex() or x.is_nested or not has_address(x) for x in tensors)
         if odd or not floats or not _accepts(lowering, len(args), tuple(options)):
             raise NotImplementedError
         dtype, device = floats[0].dtype, floats[0].device.type
         if torch.is_autocast_enabled(device) and dtype != torch.float64:  # autocast acts only after a mode has looked
             dtype = torch.get_autocast_dtype(device)
-        engine = self.products.attention if lowering is attention else self.products.gemm
-        y = lowering(partial(engine, Call(self.thread.modules[-1], dtype, self.thread.mixed)), *args, **options)
+        call = Call(self.session, self.thread.modules[-1], dtype, self.thread.mixed)
+        y = lowering(partial(attend if lowering is attention else gemm, call), *args, **options)
         y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
         if func.__name__.endswith("_") and not func.__name__.endswith("__"):
             return args[0].copy_(y)  # type: ignore[no-any-return]
         return y
+
+    def outside(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Count a product that no forward encloses. It runs natively, which is an escape if it reads a weight."""
+        sites, run = self.session.sites, self.session.run
+        tensors = [] if compat.is_transforming() else filter(has_address, _tensors(args, kwargs))
+        if weight := next(filter(None, (sites.weights.find(x, sites.model) for x in tensors)), None):
+            name = f"{sites.states[weight.module].path}.{weight.key}".lstrip(".")
+            run.escaped[f"{name}, outside any forward: {func.__name__.strip('_')}"] += 1
+        else:
+            run.native += 1
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    given = (x for each in (*args, *kwargs.values()) for x in (each if isinstance(each, list | tuple) else [each]))
+    return [x for x in given if isinstance(x, Tensor)]
 
 
 @cache
@@ -127,12 +181,18 @@ def _restore(own: dict[str, Any], ours: object, before: object) -> None:
         own.update({"forward": before} if before else {})
 
 
+def _is_ours(forward: object, owner: Owner) -> bool:
+    return isinstance(forward, _Forward) and forward.owner is owner
+
+
 class _Forward:
-    def __init__(self, interceptor: Interceptor, name: str, forward: Callable[..., Any]) -> None:
-        self.interceptor, self.name, self.__wrapped__ = interceptor, name, forward
+    def __init__(self, owner: Owner, module: Module, forward: Callable[..., Any]) -> None:
+        self.owner, self.module, self.__wrapped__ = owner, module, forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.interceptor.inside(self.name, partial(self.__wrapped__, *args, **kwargs))
+        if (interceptor := self.owner.interceptor) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return interceptor.inside(self.module, partial(self.__wrapped__, *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__deepcopy__", "__func__"):  # either would lead around this wrapper
@@ -151,39 +211,51 @@ class _Lowering(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interceptor, kwargs = self.interceptor, kwargs or {}
+        session, modules = interceptor.session, interceptor.thread.modules
+        if not modules:
+            if not _anywhere.modules and _is_product(getattr(func, "__name__", "")):
+                interceptor.outside(func, args, kwargs)
+            return func(*args, **kwargs)
         if func is _OPAQUE:
             with self:
                 return _OPENED(*args, **kwargs)
+        if session.folded and (func in _VIEWS or getattr(func, "__name__", "") != "__get__"):
+            args, kwargs = session.read(args), {key: session.read(value) for key, value in kwargs.items()}
         if func in LOWERINGS or func in SCALED:
+            if compat.is_transforming():
+                raise BittrueError(
+                    "An emulated model cannot run under torch.vmap, torch.func or forward-mode differentiation; "
+                    "use a loop or a batch, and backward()."
+                )
             try:
                 options = {key: value for key, value in kwargs.items() if key != "out"}
-                with torch._C._DisableTorchDispatch():  # The audit is not for the emulator's own operations.
+                with compat.no_dispatch_modes():  # The audit is not for the emulator's own operations.
                     if func in SCALED:
-                        y = SCALED[func](interceptor.products, *args, **options)
+                        y = SCALED[func](session, *args, **options)
                     else:
                         y = interceptor.lowered(func, args, options)
                 return y if kwargs.get("out") is None else kwargs["out"].resize_(y.shape).copy_(y)
             except NotImplementedError:
                 pass  # It runs natively, and the audit reports it.
         result = func(*args, **kwargs)
-        if func in _COPIES and args[0].ndim > 1:
-            interceptor.anatomy.note_copy(args[0], result)
+        if func in _COPIES and args[0].ndim > 1 and not compat.is_transforming():
+            session.sites.weights.note_copy(args[0], result, modules[-1])
         return result
 
 
-class _Audit(TorchDispatchMode):
+class _Audit(compat.DispatchMode):
     def __init__(self, interceptor: Interceptor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.thread, self.escaped = interceptor.thread, interceptor.products.run.escaped
+        self.modules, self.session = interceptor.thread.modules, interceptor.session
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_product(func):
-            self.escaped[f"{self.thread.modules[-1] or 'model'}: {func.overloadpacket.__name__}"] += 1
-        with torch._C.DisableTorchFunction():
+        if _is_product(name := func.overloadpacket.__name__):
+            self.session.run.escaped[f"{self.session.sites.states[self.modules[-1]].path or 'model'}: {name}"] += 1
+        with compat.no_function_modes():
             return func(*args, **(kwargs or {}))
 
 
 @cache
-def _is_product(func: Any) -> bool:
-    name = re.sub(r"\dd", "", func.overloadpacket.__name__)
+def _is_product(name: str) -> bool:
+    name = re.sub(r"\dd", "", name.replace("rmatmul", "matmul"))
     return bool(_PRODUCT.search(name)) and not re.search("upsample|reorder|flatten", name)

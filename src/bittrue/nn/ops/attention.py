@@ -14,6 +14,7 @@ from bittrue.hardware.arithmetic import lookup
 from bittrue.hardware.devices import GpuLike, get_device
 from bittrue.nn.ops import flash
 from bittrue.plans.routes import route
+from bittrue.plans.units import hardware
 from bittrue.quant.arrays import Array, device_of, format_of, is_tensor, restore, to_numpy
 from bittrue.recipes.recipe import Rule
 
@@ -50,7 +51,7 @@ def attention(
     encoding = get_encoding(inputs or str(queries.dtype).removeprefix("torch."))
     if chip := get_device(gpu):
         lookup.warn_if_assumed(chip, lookup.select(chip, (encoding, encoding)))
-    way = route(Rule(encoding, encoding, promote_every=0), chip, el.FP32, fallback=False)
+    way = route(Rule(encoding, encoding, promote_every=0), hardware(gpu), el.FP32, fallback=False)
     scale = queries.shape[-1] ** -0.5 if scale is None else float(scale)
     pattern = flash.Pattern(scale, bool(causal), keys.shape[-2] - queries.shape[-2], window, tile=tile)
     dtype = queries.dtype if queries.element_size() > 1 else torch.bfloat16

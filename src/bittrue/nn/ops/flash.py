@@ -143,7 +143,7 @@ class Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, settings: Any
     ) -> Tensor:
-        out, log_sums = forward(q, k, v, mask, pattern, settings[0].routes.forward)
+        out, log_sums = forward(q, k, v, mask, pattern, settings[0].decision.forward)
         out = out.to(settings[0].dtype)
         ctx.save_for_backward(q, k, v, mask, out, log_sums)
         ctx.pattern, ctx.settings = pattern, settings
@@ -167,7 +167,7 @@ def _backward(
 ) -> tuple[Any, ...]:
     """The tiles' parts of dQ, and a group's parts of dK and dV, are added in float32."""
     q, k, v, mask, out, log_sums = saved
-    way = settings[0].routes.forward
+    way = settings[0].decision.forward
     first, second = (replace(each, amax=amax) for each, amax in zip(settings, _amaxes(q, k, v, way), strict=True))
     shape, q = q.shape, q.expand(*out.shape[:-2], -1, -1)
     dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))

@@ -9,13 +9,13 @@ from torch import Tensor
 from bittrue.formats import elements as el
 from bittrue.gemm.scaled_mm import scaled_operand, scaled_product
 from bittrue.hardware.arithmetic.order import Order
-from bittrue.nn.products import Products
+from bittrue.nn.session import Session
 from bittrue.quant.arrays import restore
 from bittrue.quant.quantized import Quantized
 
 
 def _scaled_mm(
-    products: Products,
+    session: Session,
     input: Tensor,
     mat2: Tensor,
     scale_a: Tensor,
@@ -26,11 +26,11 @@ def _scaled_mm(
     use_fast_accum: bool = False,
 ) -> Tensor:
     sides = scaled_operand(input, scale_a, "a"), scaled_operand(mat2, scale_b, "b")
-    return _run(products, sides, bias, scale_result, out_dtype or input.dtype, use_fast_accum, input.device)
+    return _run(session, sides, bias, scale_result, out_dtype or input.dtype, use_fast_accum, input.device)
 
 
 def _scaled_mm_v2(
-    products: Products,
+    session: Session,
     input: Tensor,
     mat2: Tensor,
     scale_a: list[Tensor],
@@ -52,11 +52,11 @@ def _scaled_mm_v2(
         return scaled_operand(x, scales[0], what, scales[1] if len(scales) > 1 else None, any(swizzle))
 
     sides = side(input, scale_a, swizzle_a, "a"), side(mat2, scale_b, swizzle_b, "b")
-    return _run(products, sides, bias, None, out_dtype or input.dtype, use_fast_accum, input.device)
+    return _run(session, sides, bias, None, out_dtype or input.dtype, use_fast_accum, input.device)
 
 
 def _run(
-    products: Products,
+    session: Session,
     sides: tuple[Quantized, Quantized],
     bias: Tensor | None,
     scale_result: Tensor | None,
@@ -65,8 +65,9 @@ def _run(
     device: torch.device,
 ) -> Tensor:
     out = el.get_format(str(dtype).removeprefix("torch."))
-    y, datapath = scaled_product(*sides, products.gpu, bias, scale_result, out, fast_accum, Order())
-    products.run.count(datapath)
+    gpu = session.plan.hardware and session.plan.hardware.gpu
+    y, datapath = scaled_product(*sides, gpu, bias, scale_result, out, fast_accum, Order())
+    session.run.count(datapath)
     result: Tensor = restore(y, device)
     return result
 

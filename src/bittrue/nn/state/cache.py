@@ -6,34 +6,36 @@ import torch
 from torch import Tensor
 
 from bittrue.base.errors import BittrueError
-from bittrue.formats.elements import Format
 from bittrue.formats.schemes import Scheme
-from bittrue.nn.intercept.weights import Anatomy
+from bittrue.nn.state.layer import LayerState
+from bittrue.plans.plan import Plan
 from bittrue.quant.quantize import quantize
 
 
 class Cache(threading.local):
     """Of an attention module's two products of activations, the first reads the keys and the second the values."""
 
-    def __init__(self, anatomy: Anatomy, fmt: Format | None) -> None:
-        self.anatomy, self.scheme = anatomy, Scheme(fmt, "tensor") if fmt else None
-        self.measuring = False  # raise `amax` to what passes, and round nothing
-        self._turns: dict[str, int] = {}
+    def __init__(self, plan: Plan) -> None:
+        self._names, self._scheme = set(plan.structure.attention), plan.kv_cache and Scheme(plan.kv_cache, "tensor")
+        self.measured: dict[LayerState, tuple[float, float]] | None = None  # if given, it rises to what passes
+        self._turns: dict[LayerState, int] = {}
 
-    def enter(self, module: str) -> None:
-        self._turns.pop(module, None)
+    def enter(self, state: LayerState) -> None:
+        self._turns.pop(state, None)
 
-    def read(self, module: str, x: Tensor, amax: dict[str, tuple[float, float]]) -> Tensor:
-        if not (self.measuring or self.scheme) or not self.anatomy.attends(module):
+    def read(self, state: LayerState, x: Tensor) -> Tensor:
+        if not ((self._scheme or self.measured is not None) and state.planned and state.name in self._names):
             return x
-        turn = self._turns[module] = self._turns.get(module, -1) + 1
+        turn = self._turns[state] = self._turns.get(state, -1) + 1
         if turn > 1:
-            raise BittrueError(f"{module} has more products than keys and values account for; leave the cache wide.")
-        if self.scheme is None or self.measuring:
-            (keys, values), top = amax.get(module, (0.0, 0.0)), x.abs().max().item()
-            amax[module] = (keys, max(values, top)) if turn else (max(keys, top), values)
+            raise BittrueError(
+                f"{state.name} has more products than keys and values account for; leave the cache wide."
+            )
+        if self.measured is not None:
+            (keys, values), top = self.measured.get(state, (0.0, 0.0)), x.abs().max().item()
+            self.measured[state] = (keys, max(values, top)) if turn else (max(keys, top), values)
             return x
-        if module not in amax:
-            raise BittrueError(f"The cache of {module} has no scales; calibrate on inputs that reach it.")
-        rounded = torch.as_tensor(quantize(x, self.scheme, amax=amax[module][turn]).dequantize(), dtype=x.dtype)
+        if not (self._scheme and state.cache_amax):
+            raise BittrueError(f"The cache of {state.name} has no scales; calibrate on inputs that reach it.")
+        rounded = torch.as_tensor(quantize(x, self._scheme, amax=state.cache_amax[turn]).dequantize(), dtype=x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded  # The gradient passes straight through.

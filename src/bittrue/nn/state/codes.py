@@ -1,96 +1,101 @@
-"""A model's weights as its GEMMs read them, each quantised once."""
+"""What is worked out from a parameter once, and kept for as long as the parameter stays as it is."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 
-from bittrue.base.errors import BittrueError
+from bittrue.compat.torch import gathered, own_parameters
 from bittrue.formats.schemes import Scheme
-from bittrue.gemm import operands
-from bittrue.gemm.operands import Side
-from bittrue.nn.intercept.weights import Anatomy, Weight
-from bittrue.nn.ops.linear import ready
-from bittrue.nn.ops.operands import bits_of, store, with_zeros
-from bittrue.nn.run import StoredWeight
-from bittrue.nn.state.layer import Fixed
+from bittrue.nn.intercept.sites import Sites
+from bittrue.nn.state.layer import LayerState, WeightState, states_of
+from bittrue.nn.state.marks import Mark, checksum, checksums
+from bittrue.nn.state.paging import pager_of
+from bittrue.nn.state.transforms import transformed
 from bittrue.nn.training.health import amax_of
-from bittrue.plans.routes import Route
-from bittrue.quant.arrays import to_array
-from bittrue.quant.quantized import Quantized
-from bittrue.quant.sparse import Sparse
-from bittrue.recipes.recipe import Recipe, Rule
+from bittrue.plans.plan import Plan
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A weight as one product multiplies by it."""
-
-    module: str
-    op: str
-    weight: Weight
-    w: Tensor  # [..., out, in]
-    source: Tensor  # that w was rearranged from
-    siblings: list[Tensor]  # the weights that share a per-tensor scale with it
-
-    def fixed_by(self, fixed: Fixed) -> Side | None:
-        if not (parts := fixed.weights.get((self.module, self.weight.name))):
-            return None
-        stored = parts[self.weight.part(self.source, len(parts))]
-        if stored.shape != self.w.shape:
-            raise BittrueError(
-                f"{self.module} multiplies by {tuple(self.w.shape)} of {self.weight.name}, but its codes are for "
-                f"{stored.shape}. Leave that layer wide."
-            )
-        return stored
+@dataclass
+class _Entry:
+    mark: Mark
+    call: int  # in which its sample was last compared
+    derived: dict[Hashable, Any] = field(default_factory=dict)
 
 
-class Weights:
-    def __init__(self, anatomy: Anatomy, recipe: Recipe, stored: dict[str, StoredWeight]) -> None:
-        self.stored, self.siblings = stored, cache(partial(fused_weights, anatomy, recipe))
-        self._held: dict[Hashable, tuple[Hashable, Any, Tensor]] = {}
+class LiveCodes:
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self.call = 0  # counts the outermost calls
+        self.sampling = True  # False if nobody else can change the parameters
+        self.released: list[LayerState] = []  # whose fixed codes have given way, and which the plan has yet to follow
+        self._entries: dict[int, _Entry] = {}
 
-    def forget(self) -> None:
-        self._held.clear()
-        self.siblings.cache_clear()
+    def of(self, parameter: Tensor) -> dict[Hashable, Any]:
+        """A place to keep things, which is empty again once the parameter has changed."""
+        if self.sites.weights.moving or not isinstance(parameter, torch.nn.Parameter):
+            return {}
+        entry = self._entries.get(id(parameter))
+        if entry is None or not entry.mark.holds(sampling=self.sampling and entry.call != self.call):
+            entry = self._entries[id(parameter)] = _Entry(Mark(parameter), self.call)
+        entry.call = self.call
+        return entry.derived
 
-    def get(self, matrix: Matrix, way: Route, stored: Side | None, amax: float | None) -> Any:
-        """Quantised again only if it or a sibling has changed. `stored` and `amax` are None unless they are fixed."""
-        w, source, weight = matrix.w, matrix.source, matrix.weight
-        key = matrix.module, source.data_ptr(), source.shape, source.stride(), w.shape, w.stride(), id(way)
-        version = tuple(0 if x.is_inference() else x._version for x in (weight.parameter, *matrix.siblings))
-        if weight.is_view and key in self._held and self._held[key][0] == version:
-            return self._held[key][1]
-        if stored is None:
-            stored = store(to_array(w), way, 1, shared_amax(matrix.siblings) if amax is None else amax)
-        elif isinstance(stored, Sparse) and way.datapath and not way.datapath.sparsity:
-            stored = with_zeros(stored)
-        if isinstance(stored, Quantized):  # Codes that were made on the host go to a GPU once.
-            stored = stored.beside(to_array(w))
-        self.note(weight, matrix.op, bits_of(stored, way.stored[1]) / max(1, w.numel()))
-        # A weight that the GPU expands is kept small, and expanded for each product.
-        kept = stored if operands.scheme_of(stored) and way.stored[1] != way.inputs[1] else ready(stored, way, 1)
-        if weight.is_view:
-            self._held[key] = version, kept, source.detach()  # which keeps its address from being used again
-        return kept
+    def forget(self, frozen_too: bool = True) -> None:
+        kept = {key: each for key, each in self._entries.items() if not each.mark.parameter.requires_grad}
+        self._entries = {} if frozen_too else kept
 
-    def note(self, weight: Weight, op: str, bits: float) -> None:
-        self.stored[weight.name] = StoredWeight(op, weight.parameter.numel(), bits)
+    def checked(self, state: LayerState, key: str, parameter: Tensor) -> WeightState:
+        """Less its fixed codes, if the parameter no longer has the values that they were made for."""
+        held = state.weight(key)
+        if held.checksums and (state, key) not in (derived := self.of(parameter)):
+            derived[state, key] = True
+            if checksum(parameter) not in held.checksums:
+                for each in list(state.weights):
+                    state.change(each, codes=None, checksums=frozenset())
+                self.released.append(state)
+            elif parameter.element_size() == 2 and len(held.checksums) <= 3 and not self.sites.weights.moving:
+                state.change(key, checksums=held.checksums | checksums(parameter))  # It may move again.
+        return state.weight(key)
+
+    def check_all(self) -> None:
+        """Every value, where a call compares only a sample."""
+        self.forget()
+        for module, state in self.sites.states.items():
+            for key in list(state.weights):
+                if (parameter := own_parameters(module).get(key)) is not None:
+                    self.checked(state, key, parameter)
+                elif state.weight(key).codes is not None:  # A parametrization has taken its place.
+                    state.change(key, codes=None, checksums=frozenset())
+                    self.released.append(state)
+
+    def siblings(self, plan: Plan, name: str) -> list[Module]:
+        """The layers whose weights share a per-tensor scale with this one's, itself among them."""
+        layer, decisions = plan.structure.layers.get(name), plan.layers
+        if not (layer and layer.fused and isinstance(scheme := decisions[name].weights, Scheme)):
+            return []
+        alike = (each for each in layer.fused if scheme.uses_tensor_amax and decisions[each].weights == scheme)
+        return [self.sites.named[each] for each in alike if hasattr(self.sites.named.get(each), "weight")]
+
+    def shared_amax(self, siblings: list[Module]) -> float | None:
+        return max(map(self._amax, siblings), default=None)
+
+    def _amax(self, module: Module) -> float:
+        weight: Any = module.weight
+        state, derived = self.sites.states[module], self.of(weight)
+        if (amax := derived.get(state)) is None:
+            matrix, layer = gathered(weight).detach(), state.owner.plan.structure.layers[state.name]
+            matrix = matrix.mT if layer.matrices[0].transposed else matrix
+            amax = derived[state] = amax_of(transformed(matrix, state.weight("weight").transforms, "weights"))
+        return float(amax)
 
 
-def fused_weights(anatomy: Anatomy, recipe: Recipe, module: str, op: str) -> list[Tensor]:
-    """The weights that share a per-tensor scale with this layer's, its own among them."""
-
-    def encoding(name: str) -> object:
-        return (recipe.rule_for(name, op) or Rule()).weights
-
-    siblings = anatomy.fused_with(module)
-    if not (siblings and isinstance(scheme := encoding(module), Scheme) and scheme.uses_tensor_amax):
-        return []
-    return [weight for name, weight in siblings.items() if encoding(name) == scheme]
-
-
-def shared_amax(weights: list[Tensor]) -> float | None:
-    return max(map(amax_of, weights), default=None)
+def guard(model: Module) -> None:
+    """Note the values that each set of fixed codes stands for, so that a change to them will be seen."""
+    for _, module, state in states_of(model):
+        for key, held in list(state.weights.items()):
+            if held.codes is not None and not pager_of(model):
+                state.change(key, checksums=checksums(module.get_parameter(key)))

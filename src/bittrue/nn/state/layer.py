@@ -1,39 +1,87 @@
-"""What calibration, or a quantised checkpoint, fixes about a model before it runs."""
+"""What calibration, or a quantised checkpoint, fixes about a module. It is an attribute of that module."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import torch
-from torch import Tensor
+from torch.nn import Module
 
+from bittrue.nn.state.transforms import Transform
+from bittrue.nn.training.steps import Training
+from bittrue.plans.plan import Plan
+from bittrue.plans.structure.walk import places
 from bittrue.quant.quantized import Quantized
 from bittrue.quant.sparse import Sparse
-from bittrue.recipes.recipe import Recipe
 
-Site = tuple[str, str]  # a module's name, and the name of the weight that it multiplies by
-ATTRIBUTE = "_bittrue_fixed"  # of a model loaded from a quantised checkpoint, which holds its Fixed
-
-
-@dataclass
-class Fixed:
-    recipe: Recipe
-    # By site: each weight as [out, in], blocked along its last axis. A stack of experts has one entry for each.
-    weights: MutableMapping[Site, list[Quantized | Sparse]] = field(default_factory=dict)
-    input_amax: dict[Site, float] = field(default_factory=dict)  # for static per-tensor scales
-    parameters: dict[str, Tensor] = field(default_factory=dict)  # stand in for the model's, such as a scaled norm
-    cache_amax: dict[str, tuple[float, float]] = field(default_factory=dict)  # of keys and values, by attention module
-    warnings: list[str] = field(default_factory=list)  # that calibration gave
+ATTRIBUTE = "_bittrue"
+Codes = Quantized | Sparse
 
 
-@contextmanager
-def standing_in(model: torch.nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give the named parameters other values for a while. Their own memory is not written to."""
-    own = [(parameter, parameter.data) for parameter in map(model.get_parameter, values)]
-    try:
-        for (parameter, _), value in zip(own, values.values(), strict=True):
-            parameter.data = value.to(parameter.device, parameter.dtype)
-        yield
-    finally:
-        for parameter, data in own:
-            parameter.data = data
+@dataclass(frozen=True)
+class WeightState:
+    """Of one matrix, or one stack of experts."""
+
+    # Fixed codes, as [out, in] and blocked along the last axis, for each expert. None: the weight is rounded as it is.
+    codes: Sequence[Codes] | None = None
+    input_amax: float | None = None  # for a static per-tensor scale
+    transforms: tuple[Transform, ...] = ()
+    checksums: frozenset[int] = frozenset()  # that the parameter may have; none, if nobody else can change it
+
+
+@dataclass(eq=False)
+class Owner:
+    """What the layers of one model have in common."""
+
+    plan: Plan
+    training: Training | None = None
+    interceptor: Any = None  # which runs the model now
+    lending: bool = False  # to an `emulate` block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Owner, (self.plan, self.training)
+
+
+@dataclass(eq=False)
+class LayerState:
+    """The codes, scales and transforms of one module. `name` is its name in the plan, whatever wraps it later."""
+
+    name: str = ""
+    weights: dict[str, WeightState] = field(default_factory=dict)  # by the parameter's name within the module
+    folded: dict[str, tuple[Transform, ...]] = field(default_factory=dict)  # of parameters that no product reads
+    cache_amax: tuple[float, float] | None = None  # of keys and values
+    path: str = ""  # its name inside any wrappers when the plan was made, which training knows it by
+    planned: bool = True  # An adapter that is added later is not, and runs wide.
+    owner: Owner = field(default=None, repr=False)  # type: ignore[assignment]
+    lent: bool = False  # for one block, so a copy of the module does not get it
+
+    def weight(self, key: str) -> WeightState:
+        return self.weights.get(key, _PLAIN)
+
+    def change(self, key: str, **changes: Any) -> None:
+        self.weights[key] = replace(self.weight(key), **changes)
+
+    def copy(self, **changes: Any) -> "LayerState":
+        """Codes and transforms never change, so both have the same."""
+        return replace(self, weights=dict(self.weights), folded=dict(self.folded), **changes)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (type(None), ()) if self.lent else super().__reduce_ex__(protocol)
+
+
+_PLAIN = WeightState()
+States = Mapping[str, LayerState]  # by the module's path
+
+
+def state_of(module: Module) -> LayerState | None:
+    return vars(module).get(ATTRIBUTE)
+
+
+def states_of(model: Module) -> Iterator[tuple[str, Module, LayerState]]:
+    return ((path, module, state) for path, module in model.named_modules() if (state := state_of(module)))
+
+
+def attach(model: Module, owner: Owner, states: States, lent: bool = False) -> None:
+    """Give every module a copy of its state, or an empty one."""
+    for path, name, module in places(model):
+        state = states.get(path) or LayerState(name, path=path)
+        vars(module)[ATTRIBUTE] = state.copy(owner=owner, lent=lent)

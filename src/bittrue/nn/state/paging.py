@@ -7,18 +7,19 @@ import math
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from bittrue.base import cache
 from bittrue.base.errors import BittrueError
-from bittrue.kernels.llvm import cache
+from bittrue.compat.torch import no_function_modes
 
-Key = TypeVar("Key")
 Value = TypeVar("Value")
 _ATTRIBUTE = "_bittrue_pager"
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
@@ -44,8 +45,6 @@ def units(module: Module, name: str = "", listed: bool = False) -> Iterator[tupl
 class Pager:
     def __init__(self, model: Module, read: Callable[[str], Tensor]) -> None:
         """`read` gives a parameter's values, by its name."""
-        self.turn = 0  # goes up whenever a matrix comes or goes
-        self.on_release: Callable[[], None] = lambda: None
         self._read, self._names = read, {id(parameter): name for name, parameter in model.named_parameters()}
         setattr(model, _ATTRIBUTE, self)
 
@@ -65,22 +64,24 @@ class Pager:
         """A weight that is here already, or that another stands in for, is left alone."""
         fetched = []
         try:
-            with torch._C.DisableTorchFunction():
+            with no_function_modes():
                 for weight in filter(is_hollow, weights):
                     fetched.append((weight, weight.data))
                     weight.data = self._read(self._names[id(weight)]).to(weight.device)
-                    self.turn += 1
             yield
         finally:
             for weight, away in fetched:
                 weight.data = away
-            if fetched:
-                self.turn += 1
-                self.on_release()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Pager":
+        """A copy of the model may only share its parameters, which this reads."""
+        if any(key not in memo or id(memo[key]) != key for key in self._names):
+            raise BittrueError("A streamed model cannot be copied; quantise it with stream=False.")
+        return self
 
 
 def pager_of(model: Module) -> Pager | None:
-    return getattr(model, _ATTRIBUTE, None)
+    return vars(model).get(_ATTRIBUTE)
 
 
 @contextmanager
@@ -90,55 +91,58 @@ def holding(model: Module, weights: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-class Shelf(MutableMapping[Key, Value]):
-    """A dict whose values lie in a file with no name, which goes when the process does, however that ends."""
+class Shelf:
+    """Lists that lie in a file with no name, which goes when the process does, however that ends."""
 
     def __init__(self) -> None:
-        self._places: dict[Key, int] = {}
-        self._latest: dict[Key, Value] = {}
+        self._latest: tuple[int, list[Any]] = -1, []
         self._file: IO[bytes] | None = None
 
-    def __setitem__(self, key: Key, value: Value) -> None:
+    def put(self, values: Sequence[Value]) -> Sequence[Value]:
         try:
             if self._file is None:
                 self._file = _scratch_file()
                 weakref.finalize(self, self._file.close)
             place = self._file.seek(0, 2)
-            pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(list(values), self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
         except OSError as error:
             raise BittrueError(
                 f"Cannot keep the codes of a streamed model in {cache.folder()}: {error.strerror}. "
                 "Make room, or set BITTRUE_CACHE_DIR to a folder on a larger disk."
             ) from None
-        self._places[key], self._latest = place, {}
+        return _Shelved(self, place, len(values))
 
-    def __getitem__(self, key: Key) -> Value:
-        if key not in self._latest:
-            place, self._latest = self._places[key], {}
+    def at(self, place: int) -> list[Any]:
+        if self._latest[0] != place:
             assert self._file
+            self._latest = -1, []
             self._file.seek(place)
-            self._latest[key] = pickle.load(self._file)
-        return self._latest[key]
+            self._latest = place, pickle.load(self._file)
+        return self._latest[1]
 
-    def __delitem__(self, key: Key) -> None:
-        del self._places[key]
-        self._latest = {}
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._places
+@dataclass(frozen=True)
+class _Shelved(Sequence[Any]):
+    shelf: Shelf
+    place: int
+    length: int
 
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._places)
+    def __getitem__(self, index: Any) -> Any:
+        return self.shelf.at(self.place)[index]
 
     def __len__(self) -> int:
-        return len(self._places)
+        return self.length
+
+
+def keeper(streamed: bool) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    """Where a model's fixed codes go."""
+    return Shelf().put if streamed else tuple
 
 
 def _scratch_file() -> IO[bytes]:
     """In the cache if it can be, since the temporary folder is often memory."""
     try:
-        cache.folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        return tempfile.TemporaryFile(dir=cache.folder())
+        return tempfile.TemporaryFile(dir=cache.made())
     except OSError:
         return tempfile.TemporaryFile()

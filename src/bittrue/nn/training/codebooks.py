@@ -1,7 +1,5 @@
 """Codebook entries as parameters, trained by backpropagation as in Deep Compression (Han et al., 2016)."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
@@ -9,10 +7,11 @@ from torch.nn.utils import parametrize
 from bittrue.base.errors import BittrueError
 from bittrue.formats.schemes import Scheme
 from bittrue.formats.tables import Codebook
-from bittrue.nn.intercept.weights import Anatomy
+from bittrue.plans.plan import resolve
+from bittrue.plans.structure.walk import places, walk
 from bittrue.quant.blocks import Blocks
 from bittrue.quant.quantize import quantize
-from bittrue.recipes.files import get_recipe
+from bittrue.recipes.files import RecipeLike, get_recipe
 
 
 class _Lookup(torch.nn.Module):
@@ -39,17 +38,21 @@ class _Lookup(torch.nn.Module):
         return weight.T if self.transposed else weight
 
 
-def attach_codebooks(model: torch.nn.Module, recipe: str | Path = "kmeans4") -> dict[str, torch.nn.Parameter]:
+def attach_codebooks(model: torch.nn.Module, recipe: RecipeLike = "kmeans4") -> dict[str, torch.nn.Parameter]:
     """Quantise the linear layers that `recipe` gives a codebook, for good, and return their entries by layer.
 
     Codes and scales are then fixed, and the entries stand in `model.parameters()` where the weights did.
+
+    >>> entries = attach_codebooks(torch.nn.Sequential(torch.nn.Linear(64, 64)))
+    >>> entries["0"].shape
+    torch.Size([16])
     """
-    chosen, anatomy, layers = get_recipe(recipe), Anatomy(model), {}
-    for name, module in anatomy.modules.items():
-        transposed = (
-            parametrize.type_before_parametrizations(module).__name__ == "Conv1D"
-        )  # GPT-2's, which holds [in, out]
-        rule = chosen.rule_for(name, anatomy.role(name)) if transposed or isinstance(module, torch.nn.Linear) else None
+    chosen, layers = get_recipe(recipe), {}
+    plan = resolve(chosen, walk(model), None, calibrated=False)
+    for name, plain, module in places(model):
+        layer = plan.structure.layers.get(plain)
+        transposed = parametrize.type_before_parametrizations(module).__name__ == "Conv1D"  # GPT-2's holds [in, out]
+        rule = plan.layers[plain].rule if layer and (transposed or isinstance(module, torch.nn.Linear)) else None
         if rule and isinstance(rule.weights, Scheme) and isinstance(rule.weights.element, Codebook):
             if parametrize.is_parametrized(module, "weight") or rule.sparsity or rule.methods:
                 raise BittrueError(

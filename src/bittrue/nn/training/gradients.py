@@ -18,7 +18,8 @@ from bittrue.nn.ops.operands import dithered, kept_mask, store, stored_values
 from bittrue.nn.run import Run
 from bittrue.nn.training.clipped import clip_levels, estimated
 from bittrue.nn.training.health import amax_of
-from bittrue.plans.routes import Route, Routes
+from bittrue.plans.decision import Decision
+from bittrue.plans.routes import Route
 from bittrue.quant.arrays import to_array
 from bittrue.recipes.training import ESTIMATORS, Backward
 
@@ -31,13 +32,13 @@ class Setting:
     """What the backward pass needs to know of one forward product."""
 
     layer: str
-    routes: Routes
+    decision: Decision
     run: Run
     dtype: torch.dtype  # that its results are rounded to
     amax: Amaxes = None, None
-    narrow: bool = False  # a rule covers it
-    siblings: tuple[Tensor, ...] = ()  # the weights that share a per-tensor scale with w
+    shared: float | None = None  # the amax of the weights that share a per-tensor scale with w
     given: Side | None = None  # w, where calibration or a checkpoint has fixed it
+    sharded: bool = False  # FSDP2 will free w, which it cannot do once NumPy has had a view of it
 
     def begin_backward(self) -> None:
         if not self.run.open:
@@ -47,7 +48,7 @@ class Setting:
         self.run.training.backward_runs()
 
     def count_backward(self, needed: tuple[bool, ...]) -> None:
-        for way, wanted in zip((self.routes.grad_input, self.routes.grad_weight), needed, strict=True):
+        for way, wanted in zip((self.decision.grad_input, self.decision.grad_weight), needed, strict=True):
             if wanted:
                 self.run.count(way.datapath, way.note)
 
@@ -70,7 +71,7 @@ class Product(torch.autograd.Function):
             )
         setting.count_backward(needed)
         x, w = ctx.saved_tensors
-        found = gradients(setting, x, w, dy, needed)
+        found = gradients(setting, x, w.clone() if setting.sharded else w, dy, needed)
         return *(None if each is None else each.to(setting.dtype) for each in found), None, None
 
 
@@ -89,12 +90,13 @@ class _Layer:
     """Side 0 is x, and side 1 is w."""
 
     def __init__(self, setting: Setting, x: Tensor, w: Tensor, dy: Tensor) -> None:
-        self.setting, self.rule, self.way = setting, setting.routes.rule, setting.routes.forward
+        self.setting, self.rule, self.way = setting, setting.decision.rule, setting.decision.forward
         self.training, self.originals, self.dy = setting.run.training, (x, w), dy
         self._stored: list[Side | None] = [None, setting.given]
         if delayed := self.rule.delayed:
-            for name, tensors in zip((*_OPERANDS, "gradients"), ([x], setting.siblings or [w], [dy]), strict=True):
-                self.training.record(f"{setting.layer} {name}", max(map(amax_of, tensors)), delayed)
+            found = amax_of(x), amax_of(w) if setting.shared is None else setting.shared, amax_of(dy)
+            for name, amax in zip((*_OPERANDS, "gradients"), found, strict=True):
+                self.training.record(f"{setting.layer} {name}", amax, delayed)
         self.kept = kept_mask(w, self.way.sparsity) if self.way.sparsity else None
         if self.training.measuring:
             for side, original in enumerate((x, w if self.kept is None else w * self.kept)):
@@ -109,7 +111,7 @@ class _Layer:
     def gradient(self, side: int) -> Tensor:
         name, own = ("grad_input", "grad_weight")[side], self.originals[side]
         plan: Backward | None = getattr(self.rule, name)
-        way: Route = getattr(self.setting.routes, name)
+        way: Route = getattr(self.setting.decision, name)
         dy, other = self.dy, self._operand(1 - side, plan, way)
         if side and math.prod(own.shape[:-2]) == 1:  # One sum runs over all the tokens.
             dy, other = dy.flatten(0, -2), other.flatten(0, -2)
@@ -148,7 +150,9 @@ class _Layer:
         return self.setting.amax[side] if encoding == self.way.stored[side] else None
 
     def _measure(self, product: str, operand: str, x: Tensor, stored: Side, way: Route, side: int) -> None:
-        gauge = self.training.gauge(self.setting.layer, product, operand, str(way.stored[side]), self.setting.narrow)
+        gauge = self.training.gauge(
+            self.setting.layer, product, operand, str(way.stored[side]), self.setting.decision.covered
+        )
         gauge.add(x, stored_values(stored, way, side, x.device), clip_levels(stored, way.stored[side]))
 
 

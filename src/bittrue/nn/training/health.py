@@ -1,7 +1,7 @@
 """What rounding does to each operand of a layer in training, and when to give the layer a wider format."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import NamedTuple
 
@@ -104,3 +104,8 @@ def wider_recipe(name: object) -> tuple[str, Rule]:
     if not isinstance(name, str) or name.lower().endswith(".toml") or (recipe := get_recipe(name)).calibrated_options:
         raise BittrueError(f"A layer cannot widen to {name!r}; name a built-in recipe that needs no calibration.")
     return recipe.name, recipe.rules[0]
+
+
+def widened_rule(rule: Rule, to: str) -> Rule:
+    """Pruned weights stay pruned."""
+    return replace(wider_recipe(to)[1], sparsity=rule.sparsity)

@@ -4,14 +4,13 @@ import hashlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from bittrue.base.errors import BittrueError, BittrueWarning, check_count
+from bittrue.compat.torch import after_backward, in_backward, parallel_group
 from bittrue.formats import elements as el
 from bittrue.nn.training.health import Gauge, Health, Widen, Widened, wider_recipe
 from bittrue.recipes.training import Delayed
@@ -32,10 +31,10 @@ class Training:
         self.step = 0
         self.health: list[Health] = []
         self.widened: dict[str, Widened] = {}
-        self.on_change: Callable[[], None] = lambda: None
+        self.changes = 0  # goes up with each step, and each state that is loaded
         self._scaling: dict[str, dict[str, Any]] = {}  # by operand: its "history", and the "amax" that its scale is for
         self._strikes: dict[str, int] = {}
-        self._group: Any = None  # of the DistributedDataParallel that runs the model
+        self._group: Any = None  # of the ranks that train the model together
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -45,20 +44,22 @@ class Training:
         self._draws: Counter[str] = Counter()
         self._in_step = False
 
-    def forward_begins(self) -> None:
-        if torch._C._current_graph_task_id() >= 0:  # a checkpoint is being recomputed
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_group": None}
+
+    def forward_begins(self, sharded_over: Any = None) -> None:
+        if in_backward():  # a checkpoint is being recomputed
             self.backward_runs()
             return
         if self._in_step:  # the last backward pass raised
             self._begin_step()
-        if parallel := DistributedDataParallel._get_active_ddp_module():
-            self._group = parallel.process_group
+        self._group = parallel_group() or sharded_over or self._group
 
     def backward_runs(self) -> None:
         """A reentrant checkpoint nests its own passes. It recomputes first, so the outermost pass ends the step."""
         if not self._in_step:
             self._in_step = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_step)
+            after_backward(self._end_step)
 
     def amax(self, operand: str) -> float | None:
         return self._scaling.get(operand, {}).get("amax")
@@ -93,7 +94,7 @@ class Training:
         self._begin_step()
         for operand, (amax, delayed) in amaxes.items():
             self._rescale(self._scaling.setdefault(operand, {"history": [], "amax": None}), amax, delayed)
-        self.on_change()
+        self.changes += 1
         for layer, reason in verdicts.items():
             self._judge(layer, reason)
 
@@ -162,7 +163,7 @@ class Training:
             raise BittrueError(f"That is no training state ({error!r}); give what run.state_dict() returned.") from None
         self.step, self.seed = state["step"], state["seed"]
         self._scaling, self._strikes, self.widened = scaling, strikes, widened
-        self.on_change()
+        self.changes += 1
 
 
 def _raise_to(amaxes: _Pending, operand: str, amax: float, delayed: Delayed) -> None:

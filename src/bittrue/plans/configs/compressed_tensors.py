@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
-from bittrue.formats.schemes import SCHEMES
+from bittrue.formats.schemes import SCHEMES, get_scheme
 from bittrue.plans.configs.arguments import FORMATS, scheme_from
 from bittrue.plans.configs.config import Config, unknown
 from bittrue.plans.decision import AffineRule
@@ -38,6 +39,8 @@ class CompressedTensors(Config):
         """A name comes before a pattern, and a pattern before a class."""
         targets = (*self._named(name), *["Embedding"] * ("embed" in name), "Linear")
         found = next((self._targets[target] for target in targets if target in self._targets), None)
+        if found and found.static and (noted := self.noted.get(name, {}).get("input_scale_rule")):
+            found = replace(found, activations=get_scheme(found.activations).varied(scale_rule=noted))
         return None if self.ignores(name) else found
 
     def covers(self, name: str, role: str) -> bool:

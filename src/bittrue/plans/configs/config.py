@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import combinations
 from typing import Any
 
 from bittrue.base import names
@@ -19,6 +20,7 @@ class Config:
     dialect = ""  # which reads its tensors
     rule: Rule | None = None  # of every quantised layer, where they are alike
     kv_cache: Format | None = None
+    noted: Mapping[str, Mapping[str, Any]] = {}  # by bittrue's export about each matrix, which its format cannot say
     scales_follow_dtype = False  # Float scales are stored in the model's dtype, and not in float32.
 
     def __init__(self, table: Mapping[str, Any]) -> None:
@@ -27,9 +29,14 @@ class Config:
         if odd := [key for key, entries in lists.items() if not isinstance(entries, list | tuple)]:
             raise BittrueError(f"{odd[0]}={lists[odd[0]]!r} is not allowed; give a list.")
         self.wide = [str(entry) for entries in lists.values() for entry in entries]
+        self._globs = [each for each in self.wide if re.search(r"^re:|[*?[]", each)]
+        self._plain = set(self.wide).difference(self._globs)  # which may be thousands
 
     def ignores(self, name: str) -> bool:
-        return any(re.match(each[3:], name) if each[:3] == "re:" else names.matches(name, each) for each in self.wide)
+        parts = name.split(".")
+        if any(".".join(parts[start:end]) in self._plain for start, end in combinations(range(len(parts) + 1), 2)):
+            return True
+        return any(re.match(each[3:], name) if each[:3] == "re:" else names.matches(name, each) for each in self._globs)
 
     def rule_of(self, name: str) -> Rule | None:
         """The formats of a matrix that has scales."""
@@ -55,7 +62,9 @@ CONFIGS = Registry[Callable[[Mapping[str, Any]], Config]](
 def read_config(table: Mapping[str, Any]) -> Config:
     method = table.get("quant_method") or (table.get("producer") or {}).get("name")
     if CONFIGS.find(method) is None:
-        raise unknown("quant_method", method, f"one of {', '.join(CONFIGS.names())}, or the model that it was made from")
+        raise unknown(
+            "quant_method", method, f"one of {', '.join(CONFIGS.names())}, or the model that it was made from"
+        )
     return CONFIGS[method](table)
 
 

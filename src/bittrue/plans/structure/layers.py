@@ -45,6 +45,7 @@ class Layer:
     role: str  # "linear", "head", "router" or "conv"
     matrices: tuple[Matrix, ...]
     fused: tuple[str, ...] = ()  # the layers that a server runs as one with it, itself among them
+    kind: str = field(default="Linear", compare=False)  # its module's class, unless that is a kind of Linear
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ class Structure:
     def without(self, idle: Callable[[str], object]) -> "Structure":
         """For a task, which says which modules it never runs."""
         names = frozenset(filter(idle, {*self.modules, *self.layers}))
-        return replace(self, idle=self.idle | names, attention=tuple(each for each in self.attention if each not in names))
+        return replace(
+            self, idle=self.idle | names, attention=tuple(each for each in self.attention if each not in names)
+        )
 
     def role(self, module: str) -> str:
         """Of a product with a weight in any module, whether or not that is a listed layer."""

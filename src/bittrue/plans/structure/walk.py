@@ -11,7 +11,7 @@ _WRAPPED = ("_orig_mod", "base_layer", "_checkpoint_wrapped_module", "_fsdp_wrap
 _PARALLEL = {"DistributedDataParallel", "DataParallel"}
 _MATRIX, _TABLE = re.compile(r"weight|proj|kernel|^w\d?$"), re.compile("bias|embed|token|pos")
 _RECURRENT = re.compile("linear_?att|deltanet|mamba")
-_TRANSPOSED = {"Conv1D", "GptOssExperts", "Llama4TextExperts"}  # which hold [in, out]
+_TRANSPOSED = {"Conv1D", "GptOssExperts", "Llama4TextExperts", "Gemma3MultiModalProjector"}  # which hold [in, out]
 
 
 class Place(NamedTuple):
@@ -55,12 +55,15 @@ def walk(model: Any) -> Structure:
             matrices.append(_matrix(key, tuple(weight.shape), kinds, place.module, id(weight) in seen))
             seen.add(id(weight))
         role = "conv" if "_ConvNd" in kinds else role_of(place.name, modules, head)
-        layers[place.name] = Layer(place.name, role, tuple(matrices), fused_with(place.name, names))
+        kind = "Linear" if "Linear" in kinds else type(place.module).__name__
+        layers[place.name] = Layer(place.name, role, tuple(matrices), fused_with(place.name, names), kind)
     tensors = {id(each): each for each in model.state_dict(keep_vars=True).values() if hasattr(each, "numel")}
     others = sum(each.numel() for key, each in tensors.items() if key in tables or key not in own)
     config = getattr(model, "config", None)
     attention = tuple(dict.fromkeys(place.name for place in found if _attends(place)))
-    return Structure(layers, attention, others, modules, config=config.to_dict() if hasattr(config, "to_dict") else None)
+    return Structure(
+        layers, attention, others, modules, config=config.to_dict() if hasattr(config, "to_dict") else None
+    )
 
 
 def _matrices(place: Place) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from bittrue.base.errors import BittrueError
+from bittrue.base.files import path_of
 from bittrue.base.text import open_text
 
 EVALUATION, CALIBRATION = (Path(__file__).with_name(f"{name}.txt") for name in ("evaluation", "calibration"))
@@ -22,7 +23,7 @@ _BEFORE_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 def check_readable(*paths: Path) -> None:
     """Refuse a missing, empty or garbled file before a model is fetched for it."""
     for path in paths:
-        if path.expanduser().is_fifo() or path.expanduser().is_char_device():
+        if path_of(path).is_fifo() or path_of(path).is_char_device():
             raise BittrueError(f"{path} can be read only once; save the text in a file first.")
         if not any(piece.strip() for piece in _pieces(path)):
             raise BittrueError(f"{path} is empty; give a file with a few pages of text in it.")

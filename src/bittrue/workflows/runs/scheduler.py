@@ -13,25 +13,30 @@ from typing import Any
 import torch
 
 from bittrue.base.errors import BittrueError, BittrueWarning
+from bittrue.base.results import digest
+from bittrue.calibration.driver import Progress
 from bittrue.kernels.llvm.target import targets
-from bittrue.models.calibrating import Progress
 from bittrue.models.memory import Placement
 from bittrue.models.sources import Source
-from bittrue.workflows.runs.store import Store, digest
-from bittrue.workflows.runs.workers import Team
+from bittrue.workflows.runs.store import Store
+from bittrue.workflows.runs.workers import current_team
 
-Result = dict[str, Any]  # which JSON can hold
+Outcome = dict[str, Any]  # which JSON can hold
 _LIBRARIES = ("torch", "transformers", "numpy", "ml_dtypes")
 _BLAS_SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE")
 
 
 class Work:
-    def __init__(self, team: Team, placement: Placement, stored: bool) -> None:
-        """Only the first worker reads and writes the store. The others take its number of threads."""
-        self.team, self.placement = team, placement
+    def __init__(self, placement: Placement, stored: bool, sources: list[Source]) -> None:
+        """Only the first worker reads and writes the store. The others take its number of threads.
+
+        Nothing is stored about a live model, which has no files to know it by.
+        """
+        team, stored = current_team(), stored and not any(source.resident for source in sources)
+        self.team, self.placement, self._sources = team, placement, sources
         self.reused = self.total = 0
         self._shared, self._store = stored or team.size > 1, Store() if stored and not team.rank else None
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, Outcome] = {}
         self._warned = False
         team.on_post = self._receive
         codes, hosts, threads = zip(*team.gather((_code(), _host(placement), torch.get_num_threads())), strict=True)
@@ -56,8 +61,11 @@ class Work:
         return report
 
     def share(
-        self, keys: Iterable[str], compute: Callable[[set[str]], Iterator[tuple[str, Result]]], also: Iterable[str] = ()
-    ) -> dict[str, Result]:
+        self,
+        keys: Iterable[str],
+        compute: Callable[[set[str]], Iterator[tuple[str, Outcome]]],
+        also: Iterable[str] = (),
+    ) -> dict[str, Outcome]:
         """The result of every key. Each worker computes a run of neighbours among those that are missing.
 
         The keys in `also` are by-products, which `compute` gives unasked. They are asked for only if that fails.
@@ -74,17 +82,19 @@ class Work:
         self._compute(self.team.gather([key for key in also if key not in self._results])[0], compute)
         return self._results
 
-    def _compute(self, missing: list[str], compute: Callable[[set[str]], Iterator[tuple[str, Result]]]) -> None:
+    def _compute(self, missing: list[str], compute: Callable[[set[str]], Iterator[tuple[str, Outcome]]]) -> None:
         if not missing:
             return
         start, stop = (-(-len(missing) * rank // self.team.size) for rank in (self.team.rank, self.team.rank + 1))
         for entry in compute(set(missing[start:stop])) if stop > start else ():
+            for source in self._sources:  # or one model's result could be stored under another's key
+                source.check_unchanged()
             self.team.post(entry)
             self._warn()
         self.team.gather(None)
         self._warn()
 
-    def _receive(self, entry: tuple[str, Result]) -> None:
+    def _receive(self, entry: tuple[str, Outcome]) -> None:
         key, result = entry
         if key not in self._results:
             self._results.update(_interned({key: result}))
@@ -102,7 +112,7 @@ class Work:
             )
 
 
-def _interned(results: dict[str, Result]) -> dict[str, Result]:
+def _interned(results: dict[str, Outcome]) -> dict[str, Outcome]:
     """A long string that every window repeats is held once."""
     for result in results.values():
         result.update({name: sys.intern(value) for name, value in result.items() if isinstance(value, str)})
@@ -125,5 +135,5 @@ def _code() -> str:
 def _host(placement: Placement) -> str:
     """All that the bits of torch's own operations depend on, but for the number of threads."""
     cpu, settings = targets()["host"], [os.environ.get(name) for name in _BLAS_SETTINGS]
-    gpu = None if placement.device == "cpu" else torch.cuda.get_device_name(placement.device)
+    gpu = None if placement.device in (None, "cpu") else torch.cuda.get_device_name(placement.device)
     return digest(cpu.triple, cpu.cpu, cpu.features, torch.backends.cpu.get_cpu_capability(), settings, gpu)

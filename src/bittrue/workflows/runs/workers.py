@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -59,15 +60,16 @@ class Team:
 class _Workers(Team):
     def __init__(self, rank: int, size: int) -> None:
         import torch.distributed as dist
-        from torch._C._distributed_c10d import PrefixStore
         from torch.distributed.rendezvous import rendezvous
+
+        from bittrue.compat.torch import prefixed_store
 
         super().__init__()
         self.rank, self.size = rank, size
         try:
             store, *_ = next(rendezvous("env://", rank, size, timeout=_JOINING))
             # A restart finds the addresses of the last attempt still there.
-            store = PrefixStore(f"bittrue/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store = prefixed_store(f"bittrue/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_JOINING)
             self._group = dist.new_group(timeout=_SILENCE)
         except (RuntimeError, ValueError) as error:
@@ -156,6 +158,14 @@ class _Workers(Team):
             self._left[rank] = value
 
 
+_team: ContextVar[Team | None] = ContextVar("team", default=None)
+
+
+def current_team() -> Team:
+    """That of the `together` block around this call. A program that torchrun started has its own uses for its ranks."""
+    return _team.get() or Team()
+
+
 @contextmanager
 def together() -> Iterator[Team]:
     """Enter it before torch is imported. A refusal by any worker inside the block becomes that of them all."""
@@ -166,6 +176,7 @@ def together() -> Iterator[Team]:
     _restore_threads()
     refusal = None
     with closing(_Workers(rank, size)) as team:
+        token = _team.set(team)
         try:
             yield team
         except _StoppedError:
@@ -177,6 +188,8 @@ def together() -> Iterator[Team]:
         except Exception as error:
             team.leave(f"It failed with {error!r}.")
             raise
+        finally:
+            _team.reset(token)
         if agreed := team.leave(refusal):
             raise BittrueError(agreed)
 

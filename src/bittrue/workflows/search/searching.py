@@ -1,30 +1,41 @@
 """Choosing each layer's precision: estimate, solve, and confirm on text that the search did not see."""
 
+import glob
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
+import torch
+
 from bittrue.base.errors import BittrueError
+from bittrue.base.files import PathLike
+from bittrue.base.results import UNLISTED, Record, Result, digest
+from bittrue.calibration.driver import Progress, silent
 from bittrue.calibration.sensitivity import Meter, Sensitivity
-from bittrue.hardware.chips.lookup import get_chip
-from bittrue.hardware.gpus import IDEAL
-from bittrue.models.calibrating import Progress, calibration_windows
+from bittrue.cost.plans import priceable
+from bittrue.models.calibrating import calibration_batches, ids_of
+from bittrue.models.copies import twin_of
+from bittrue.models.hub import check_plain
 from bittrue.models.memory import Placement
-from bittrue.models.sources import Source, inputs_for
+from bittrue.models.sources import Source
+from bittrue.plans.plan import Plan, resolve
+from bittrue.plans.structure.layers import Structure
+from bittrue.plans.units import Hardware
+from bittrue.recipes.files import RecipeLike
 from bittrue.recipes.recipe import Recipe
-from bittrue.recipes.writing import mixed_recipe, recipe_text
-from bittrue.tasks.data import text
-from bittrue.workflows.comparison import Sample, compare, sample_sizes
-from bittrue.workflows.lineup import Candidate
-from bittrue.workflows.runs.scheduler import Result, Work
-from bittrue.workflows.runs.store import digest
+from bittrue.tasks.data.text import check_unseen
+from bittrue.tasks.task import Batch, Data, on_device
+from bittrue.workflows.comparison import Comparison, Reference, Sample, lineup_of, measure
+from bittrue.workflows.records import Row
+from bittrue.workflows.runs.scheduler import Outcome, Work
 from bittrue.workflows.search import options as plan_options
+from bittrue.workflows.search.budget import check_budget
 from bittrue.workflows.search.options import Group, Option
 from bittrue.workflows.search.solver import assign, least, total
+from bittrue.workflows.several import several
 
-VERSION = 1  # of the result's layout
 _KL, _BITS, _SECONDS = map(attrgetter, ("kl", "bits", "seconds"))
 _MARGIN = 0.9  # of --max-kl, that the search aims for, since other text gives another KL
 _CLOSE = 0.85  # of that aim, which is near enough
@@ -32,100 +43,159 @@ _TRIALS = 4
 
 
 @dataclass(frozen=True)
-class Request:
-    gpu: str
-    recipes: dict[str, Recipe]  # to choose from
-    max_kl: float | None
-    bits: float | None
+class Choice(Record):
+    """For one group of fused layers. The three tables are by recipe."""
+
+    name: str
+    modules: tuple[str, ...]
+    parameters: int
+    outlier_ratio: float
+    sensitivity: Mapping[str, float]
+    bits: Mapping[str, float]
+    seconds: Mapping[str, float]
+    choice: str
 
 
-def plan(source: Source, request: Request, sample: Sample, work: Work, progress: Progress) -> dict[str, Any]:
-    tokens, window = sample_sizes(source, sample)
-    search = calibration_windows(source, sample.calibration, window)
-    text.check_unseen(search, list(text.windows(sample.evaluation, source.tokenizer, tokens, window)))
-    groups = _survey(source, request, search, work, work.watched(progress))
+@dataclass(frozen=True)
+class Search(Result):
+    model: str
+    budget: Mapping[str, float | None]
+    met: bool
+    recipes: tuple[str, ...]  # that it chose from
+    search_tokens: int
+    estimated_kl: float
+    tokens: int
+    windows: int
+    reference: Reference
+    layers: tuple[Choice, ...]
+    recipe: Recipe = field(metadata=UNLISTED, repr=False)
+    row: Row = field(metadata=UNLISTED)  # of that recipe on unseen text. In JSON, its keys stand at the top.
+    reused: tuple[int, int] = field(metadata=UNLISTED, compare=False, repr=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {key: value for key, value in self.row.as_dict().items() if key != "recipe"}
+
+
+def search_recipe(
+    model: torch.nn.Module | PathLike,
+    *,
+    gpu: PathLike,
+    bits: float | None = None,
+    max_kl: float | None = None,
+    recipes: Iterable[RecipeLike] | None = None,
+    calibration: PathLike | None = None,
+    text: PathLike | None = None,
+    tokens: int | None = None,
+    window: int | None = None,
+    device: str | None = None,
+    store: bool = True,
+    trust_remote_code: bool = False,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+) -> Search:
+    """What `bittrue plan` prints, whose options are these keywords. A live model needs its `tokenizer`.
+
+    >>> found = search_recipe("HuggingFaceTB/SmolLM2-135M", gpu="b200", bits=6)  # doctest: +SKIP
+    >>> found.recipe.save("six_bits.toml")  # doctest: +SKIP
+    """
+    check_budget(max_kl, bits)
+    chip, report = priceable(gpu), progress or silent
+    offered = plan_options.candidates(chip, None if recipes is None else several("recipes", recipes))
+    sample, placement = Sample.checked(text, calibration, tokens, window), Placement.chosen(device, None)
+    lineup = lineup_of(model, None, trust_remote_code, tokenizer)
+    check_plain(source := lineup.source)
+    data, work, structure = sample.data(source), Work(placement, store, [source]), lineup.task.scope(source.structure)
+    search = calibration_batches(source, sample.calibration, lineup.task, data.window)
+    check_unseen(seen := list(map(ids_of, search)), map(ids_of, lineup.task.batches(data, source.tokenizer)))
+    plans = {name: resolve(recipe, structure, chip, dtype=chip.usual_dtype) for name, recipe in offered.items()}
+    groups = _survey(source, structure, plans, bits, search, work, work.watched(report))
 
     def solve(*problem: Any) -> list[str]:
         """The solver has a time limit, so every worker takes the first one's answer."""
         choices: list[str] = work.team.gather(None if work.team.rank else assign(*problem))[0]
         return choices
 
-    def measure(choices: list[str], gpu: str, on: Sample, what: str) -> dict[str, Any]:
-        recipe = mixed_recipe("plan", _modules_by_recipe(_layers(groups, choices)))
-        candidates = [Candidate(recipe, gpu, None)]
-        return compare(source, candidates, on, work, lambda _, done, steps: progress(what, done, steps))
+    def measured(choices: list[str], on: Hardware | None, sampled: Data, what: str) -> Comparison:
+        candidates = lineup.candidates([_mixed(groups, choices, offered)], [on], None)
+        calibrator = lineup.calibrator(candidates, sample.calibration)
+        return measure(lineup, candidates, sampled, calibrator, work, lambda _, done, steps: report(what, done, steps))
 
     def trial(choices: list[str]) -> float:
-        seen = replace(sample, evaluation=sample.calibration, tokens=min(tokens, sum(map(len, search))), window=window)
-        kl: float = measure(choices, IDEAL, seen, "trying a plan")["rows"][0]["kl"]
-        return kl
+        own = Data(sample.calibration, min(data.total, sum(map(len, seen))), data.window)
+        return measured(choices, None, own, "trying a plan").rows[0].kl
 
-    parameters = sum(group.parameters for group in groups)
-    if request.max_kl is None:
-        choices = solve(groups, _KL, _BITS, (request.bits or 0) * parameters)
+    if max_kl is None:
+        choices = solve(groups, _KL, _BITS, (bits or 0) * sum(group.parameters for group in groups))
     else:
-        choices = _fastest(groups, request.max_kl, trial, solve)
-    confirmed = measure(choices, request.gpu, sample, "confirming")
-    (row,) = confirmed["rows"]
-    if request.max_kl is not None and not row["kl"] <= request.max_kl and choices == least(groups, _KL):
+        choices = _fastest(groups, max_kl, trial, solve)
+    confirmed = measured(choices, chip, data, "confirming")
+    (row,) = confirmed.rows
+    if max_kl is not None and not row.kl <= max_kl and choices == least(groups, _KL):
         raise BittrueError(
-            f"No plan reaches a KL of {request.max_kl:g}. The best reachable is {row['kl']:.3g}, with every layer at "
-            f"its most accurate, at {row['bits_per_weight']:.2f} bits per weight; raise --max-kl."
+            f"No plan reaches a KL of {max_kl:g}. The best reachable is {row.kl:.3g}, with every layer at "
+            f"its most accurate, at {row.bits_per_weight:.2f} bits per weight; raise --max-kl."
         )
-    return {
-        "version": VERSION,
-        "model": source.name,
-        "budget": {"max_kl": request.max_kl, "bits": request.bits},
-        "met": request.max_kl is None or row["kl"] <= request.max_kl,
-        "recipes": list(request.recipes),
-        "search_tokens": sum(map(len, search)),
-        "estimated_kl": total(groups, choices, _KL),
-        **{key: confirmed[key] for key in ("tokens", "windows", "reference")},
-        **{key: value for key, value in row.items() if key != "recipe"},
-        "layers": _layers(groups, choices),
-    }
-
-
-def plan_text(result: dict[str, Any]) -> str:
-    """The recipe file of a plan."""
-    budget = " ".join(f"--{key.replace('_', '-')} {value:g}" for key, value in result["budget"].items() if value)
-    comments = (
-        f"bittrue plan {result['model']} --gpu {result['gpu']} {budget} --recipes {','.join(result['recipes'])}",
-        f"KL {result['kl']:.3g} on {result['tokens']} unseen tokens, {result['bits_per_weight']:.2f} bits per weight",
+    return Search(
+        model=source.name,
+        budget={"max_kl": max_kl, "bits": bits},
+        met=max_kl is None or row.kl <= max_kl,
+        recipes=tuple(offered),
+        search_tokens=sum(map(len, seen)),
+        estimated_kl=total(groups, choices, _KL),
+        tokens=confirmed.tokens,
+        windows=confirmed.windows,
+        reference=confirmed.reference,
+        layers=tuple(map(_choice, groups, choices)),
+        recipe=_mixed(groups, choices, offered),
+        row=row,
+        reused=confirmed.reused,
     )
-    return recipe_text(_modules_by_recipe(result["layers"]), comments)
 
 
-def _modules_by_recipe(layers: list[dict[str, Any]]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for layer in layers:
-        found.setdefault(layer["choice"], []).extend(layer["modules"])
-    return found
+def _mixed(groups: list[Group], choices: list[str], offered: Mapping[str, Recipe]) -> Recipe:
+    """The recipe with the most layers comes last, and takes all that are left."""
+    modules: dict[str, list[str]] = {}
+    for group, choice in zip(groups, choices, strict=True):
+        modules.setdefault(choice, []).extend(group.modules)
+    *listed, rest = sorted(modules, key=lambda name: len(modules[name]))
+    rules = [replace(offered[name].rules[0], match=glob.escape(module)) for name in listed for module in modules[name]]
+    return Recipe("plan", (*rules, offered[rest].rules[0]))
 
 
-def _survey(source: Source, request: Request, windows: list[list[int]], work: Work, progress: Progress) -> list[Group]:
+def _survey(
+    source: Source,
+    structure: Structure,
+    plans: dict[str, Plan],
+    bits: float | None,
+    batches: list[Batch],
+    work: Work,
+    progress: Progress,
+) -> list[Group]:
+    windows = list(map(ids_of, batches))
     _check_memory(source, len(windows[0]), work.placement)
-    chip, head = get_chip(request.gpu), work.key([source], "sensitivity", repr(request.recipes))
+    head = work.key([source], "sensitivity", repr({name: plan.recipe for name, plan in plans.items()}))
     # The windows before one decide which random numbers it gets.
     keys = [digest(head, ids, [len(before) for before in windows[:place]]) for place, ids in enumerate(windows)]
 
-    def groups_from(results: list[Result]) -> list[Group]:
-        found = Sensitivity(source.skeleton)
+    def groups_from(results: list[Outcome]) -> list[Group]:
+        found = Sensitivity()
         for result in results:
             found.add(result)
-        groups = plan_options.groups(found, chip, request.recipes)
-        if request.bits is not None:
-            _check_bits(groups, request.bits)
+        groups = plan_options.groups(found, structure, plans)
+        if bits is not None:
+            _check_bits(groups, bits)
         return groups
 
-    def compute(mine: set[str]) -> Iterator[tuple[str, Result]]:
-        model = source.load(work.placement.device).requires_grad_(False)
-        meter, done = Meter(model, request.recipes), 0
-        vocabulary = model(**inputs_for(model, windows[0][:2])).logits.shape[-1] if len(mine) < len(keys) else 0
-        for key, ids in zip(keys, windows, strict=True):
+    def compute(mine: set[str]) -> Iterator[tuple[str, Outcome]]:
+        model = source.load(work.placement.device)
+        model = (twin_of(model).float() if source.resident else model).requires_grad_(False)
+        meter, done = Meter(model, structure, {name: plan.on(None) for name, plan in plans.items()}), 0
+        start = {"input_ids": batches[0]["input_ids"][:, :2].to(model.device), "use_cache": False}
+        vocabulary = model(**start).logits.shape[-1] if len(mine) < len(keys) else 0
+        for key, batch, ids in zip(keys, batches, windows, strict=True):
             if key in mine:
                 progress("measuring sensitivity", done, len(mine))
-                result, done = meter.measure(inputs_for(model, ids)), done + 1
+                result, done = meter.measure(on_device(batch, model.device)), done + 1
                 yield key, result
                 if key == keys[0]:
                     groups_from([result])  # so that a budget that cannot be met is refused early
@@ -186,17 +256,9 @@ def _fastest(
     return min([safest, *passed], key=lambda choices: total(groups, choices, cost))
 
 
-def _layers(groups: list[Group], choices: list[str]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": group.name,
-            "modules": list(group.modules),
-            "parameters": group.parameters,
-            "outlier_ratio": group.outlier,
-            "sensitivity": {name: option.kl for name, option in group.options.items()},
-            "bits": {name: option.bits / group.parameters for name, option in group.options.items()},
-            "seconds": {name: option.seconds for name, option in group.options.items()},
-            "choice": choice,
-        }
-        for group, choice in zip(groups, choices, strict=True)
-    ]
+def _choice(group: Group, choice: str) -> Choice:
+    def each(measure: Callable[[Option], float]) -> dict[str, float]:
+        return {name: measure(option) for name, option in group.options.items()}
+
+    bits = each(lambda option: option.bits / group.parameters)
+    return Choice(group.name, group.modules, group.parameters, group.outlier, each(_KL), bits, each(_SECONDS), choice)

@@ -89,7 +89,9 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
             _Step(tile, k // GROUP * WIDTH).general(c_emin.where(k > start, dp.sum_format.emin))
         return
     size = code.variable(code.constant(0, F64))  # No sum so far is larger,
-    last_bit = code.variable(code.constant(-DEAD, I32).where(has_c, DEAD))  # and each is a multiple of 2^last_bit.
+    last_bit = code.variable(code.constant(-DEAD, I32))  # and each is a multiple of 2^last_bit.
+    with code.when(has_c):  # A c of a narrower type may be aligned by a larger exponent than its value shows.
+        size.value, last_bit.value = _largest_sum(tile), _last_bit(tile).where(c_emin.ne(dp.sum_format.emin), DEAD)
     with code.loop(start, stop, dp.terms) as k:
         step, emin = _Step(tile, k // GROUP * WIDTH), c_emin.where(k > start, dp.sum_format.emin)
         least, greatest = tile.exponent_range(k)
@@ -115,6 +117,17 @@ def _largest_sum(tile: Tile) -> Value:
     with tile.code.loop(0, tile.rows) as row:
         bits.value = bits.value.max(abs(tile.acc.load(row * WIDTH, WIDTH)).bits)
     return bits.value.reduce("smax").view(F32).to(F64)
+
+
+def _last_bit(tile: Tile) -> Value:
+    """The exponent of the lowest bit that is set in any sum. A subnormal, or -0, gives one below the quick range."""
+    least = tile.code.variable(tile.code.constant(-DEAD, I32, WIDTH))
+    with tile.code.loop(0, tile.rows) as row:
+        bits = tile.acc.load(row * WIDTH, WIDTH).bits
+        significand = bits | 1 << 23
+        zeros = ((significand & -significand).to(F32).bits >> 23) - 127
+        least.value = least.value.min(((bits >> 23 & 0xFF) - 150 + zeros).where(bits.eq(0), -DEAD))
+    return least.value.reduce("smin")
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Taking one quantised matrix out of a checkpoint's tensors. Whatever is read is removed, so leftovers show."""
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bittrue.base.errors import BittrueError
-from bittrue.checkpoints.packing import unpack_words
+from bittrue.checkpoints.dialects.packing import unpack_words
 from bittrue.formats import elements as el
 from bittrue.formats.elements import IntFormat
 from bittrue.formats.schemes import Scheme
@@ -25,19 +26,10 @@ _FLOATS = (torch.float32, *_HALVES, torch.float64)
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A matrix as [out, in], or one for each expert, and what is done to its input."""
-
-    weights: list[Quantized]
-    activations: Scheme | None = None
-    input_amax: float | None = None  # None: any per-tensor scale is taken from the input as it comes
-
-
-@dataclass(frozen=True)
 class Parts:
     """The tensors whose names start with `prefix`."""
 
-    tensors: dict[str, Tensor]
+    tensors: MutableMapping[str, Tensor]
     prefix: str
 
     def __contains__(self, name: str) -> bool:

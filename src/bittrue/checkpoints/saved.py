@@ -1,0 +1,168 @@
+"""The format of `qm.save`: every tensor as the model holds it, and each layer's state. docs/api.md has its version."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from bittrue.base.errors import BittrueError
+from bittrue.base.version import __version__
+from bittrue.checkpoints import shards
+from bittrue.checkpoints.origin import Origin
+from bittrue.checkpoints.snapshot import Snapshot, dtype_named, is_pretrained, slots_of
+from bittrue.compat.transformers import implementations
+from bittrue.formats.definitions import Definitions, described
+from bittrue.formats.schemes import Scheme
+from bittrue.nn.state.layer import LayerState, WeightState
+from bittrue.nn.state.paging import holding
+from bittrue.nn.state.transforms import TRANSFORMS
+from bittrue.plans.stored import SAVED, VERSION, saved_record
+from bittrue.plans.structure.walk import places
+from bittrue.quant.quantized import Quantized
+from bittrue.quant.sparse import Sparse
+from bittrue.quant.variants import Affine, Stacked
+
+WEIGHTS = "quantized_model.safetensors"  # which transformers will not take for the model unquantised
+UNUSED = "unused.safetensors"
+_CODES = {"quantized": Quantized, "affine": Affine, "stacked": Stacked, "sparse": Sparse}
+
+
+def write_saved(snapshot: Snapshot, folder: Path, origin: Origin) -> None:
+    model, tensors, states = snapshot.model, dict[str, Any](), dict[str, Any]()
+    if odd := [key for key, value in model.state_dict().items() if not isinstance(value, Tensor)]:
+        raise BittrueError(f"{odd[0]} is no tensor, so a saved model cannot hold it; pickle the model with torch.save.")
+
+    def layers() -> Iterator[dict[str, Tensor]]:
+        first: dict[int, str] = {}
+        for key, slot in snapshot.slots.items():
+            home, tensor = first.setdefault(id(slot.tensor), key), slot.tensor
+            tensors[key] = {"at": home, "dtype": str(tensor.dtype), "learns": tensor.requires_grad}
+            if home == key:
+                with holding(model, [tensor]):
+                    yield {key: shards.narrowest(tensor.detach())}
+        for name, state in snapshot.states.items():
+            packer = _Packer(name)
+            if table := _state_table(name, state, packer):
+                states[name] = table
+                yield packer.tensors
+
+    shards.write_tensors(folder, layers(), shards.SHARD_BYTES, WEIGHTS)
+    record = {"version": VERSION, "bittrue": __version__, **saved_record(snapshot.plan, folder)}
+    record |= {"expanded": origin.expanded, "training": snapshot.session.run.training.state_dict()}
+    if is_pretrained(model):
+        snapshot.save_configuration(folder)
+        record["implementations"] = implementations(model)
+    origin.write(folder)
+    if origin.unused:
+        shards.write_tensors(folder, ({key: each.read()} for key, each in origin.unused.items()), math.inf, UNUSED)
+    shards.write_json(folder / SAVED, record | {"tensors": tensors, "states": states})
+
+
+def _state_table(name: str, state: LayerState, packer: "_Packer") -> dict[str, Any]:
+    weights = {key: packer.packed((w.codes, w.input_amax, w.transforms)) for key, w in state.weights.items()}
+    table = {"weights": weights, "folded": {key: packer.packed(each) for key, each in state.folded.items()}}
+    found = {key: each for key, each in (table | {"cache_amax": state.cache_amax}).items() if each}
+    return found | ({"path": state.path} if state.path != name else {})
+
+
+class _Packer:
+    """Codes and transforms as JSON, with their arrays set aside."""
+
+    def __init__(self, layer: str) -> None:
+        self.layer, self.tensors = layer, dict[str, Tensor]()
+
+    def packed(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, Tensor):
+            return {"tensor": self._put(value.detach())}
+        if isinstance(value, np.ndarray | np.generic):
+            octets = torch.tensor(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            return {"array": self._put(octets), "dtype": value.dtype.name, "shape": value.shape}
+        if isinstance(value, Scheme):
+            return {"scheme": described(value)}
+        if isinstance(value, Sequence):
+            return [self.packed(each) for each in value]
+        kinds = {kind: {"codes": name} for name, kind in _CODES.items()}
+        if (kind := kinds.get(type(value))) is None:
+            name = next((name for name in TRANSFORMS.names() if TRANSFORMS[name] is type(value)), None)
+            if name is None:
+                raise BittrueError(f"{self.layer} has a {type(value).__name__}; register it in bt.plugins.transforms.")
+            kind = {"transform": name}
+        own = {each.name: getattr(value, each.name) for each in fields(value)} | (
+            {"device": None} if "codes" in kind else {}
+        )
+        return kind | {"fields": {name: self.packed(each) for name, each in own.items()}}
+
+    def _put(self, tensor: Tensor) -> str:
+        self.tensors[key := f"{self.layer}:{len(self.tensors)}"] = tensor
+        return key
+
+
+def _unpacked(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return tuple(_unpacked(each, tensors) for each in value)
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].clone()
+    if "array" in value:
+        return tensors[value["array"]].numpy().copy().view(np.dtype(value["dtype"])).reshape(value["shape"])[()]
+    if "scheme" in value:
+        return Definitions({}).encoding(value["scheme"])
+    kind = _CODES[value["codes"]] if "codes" in value else TRANSFORMS[value["transform"]]
+    return _checked(kind(**{name: _unpacked(each, tensors) for name, each in value["fields"].items()}))
+
+
+def _checked(found: Any) -> Any:
+    """Kernels trust the sizes of what they are given."""
+    if isinstance(found, Sparse):
+        rows, groups = found.selectors.shape[:-1], found.selectors.shape[-1]
+        if rows != found.shape[:-1] or rows != found.kept.shape[:-1] or 16 * groups < found.shape[-1]:
+            raise ValueError("sparse codes of the wrong size")
+    elif isinstance(found, Quantized):
+        bytes_in_row = found.packed.shape[-1] * found.packed.itemsize
+        fits = (
+            found.packed.shape[:-1] == found.shape[:-1]
+            and 8 * bytes_in_row >= found.shape[-1] * found.scheme.element.bits
+        )
+        if not fits or tuple(found.stored_scales.shape) != tuple(found.scheme.scales_shape(found.shape)):
+            raise ValueError("codes or scales of the wrong size")
+    return found
+
+
+def restore(model: Module, record: Mapping[str, Any], folder: Path) -> dict[str, LayerState]:
+    """Put the saved tensors in the place of the model's own. Gives the states, by the paths of its modules."""
+    tensors, slots, listed = shards.read_tensors(folder, WEIGHTS), slots_of(model), record["tensors"]
+    if odd := sorted(slots.keys() ^ listed.keys()):
+        side = "the module has no place for it" if odd[0] in listed else "it was not saved"
+        raise BittrueError(
+            f"the tensor {odd[0]} does not fit: {side}. Give into= a module like the one that was saved."
+        )
+    made: dict[str, Tensor] = {}
+    for key, slot in slots.items():
+        if (home := listed[key]["at"]) not in made:
+            value = tensors[home].to(dtype_named(listed[key]["dtype"]), copy=True)
+            is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
+            made[home] = torch.nn.Parameter(value, listed[key]["learns"]) if is_parameter else value
+        if isinstance(slot.tensor, torch.nn.Parameter) and slot.tensor.shape != made[home].shape:
+            shapes = tuple(made[home].shape), tuple(slot.tensor.shape)
+            raise BittrueError(
+                f"the tensor {key} was saved as {shapes[0]}, and the module has {shapes[1]}; give another."
+            )
+        setattr(slot.module, slot.key, made[home])
+    states = {}
+    for path, name, _ in places(model):
+        table = record["states"].get(name, {})
+        weights = {key: WeightState(*_unpacked(each, tensors)) for key, each in table.get("weights", {}).items()}
+        folded = {key: _unpacked(each, tensors) for key, each in table.get("folded", {}).items()}
+        states[path] = LayerState(
+            name, weights, folded, _unpacked(table.get("cache_amax"), {}), table.get("path", name)
+        )
+    return states
