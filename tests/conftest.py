@@ -69,3 +69,9 @@ def run(monkeypatch, capsys):
         return error if status == 2 else out
 
     return call
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Adds a plug-in for one test."""
+    return lambda registry, name, entry: monkeypatch.setitem(registry._entries, name, entry)

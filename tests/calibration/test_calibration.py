@@ -11,11 +11,10 @@ import bittrue as bt
 from bittrue.calibration.methods import gptq
 from bittrue.calibration.tuning import Tuner
 from bittrue.formats import elements as el
-from bittrue.models.emulate import Emulation, calibrate, needs_calibration
-from bittrue.nn.state.layer import ATTRIBUTE, standing_in
+from bittrue.nn.state.layer import state_of, states_of
 from bittrue.recipes.files import get_recipe
 from bittrue.testing import assert_same_bits
-from tests.support.models import DECODER, build, error, recipe_file
+from tests.support.models import DECODER, build, codes_of, error, recipe_file
 
 pytestmark = pytest.mark.filterwarnings("error::bittrue.BittrueWarning")
 
@@ -43,6 +42,10 @@ def output(model, x, recipe, calibration=None, gpu="ideal", **options):
     ):
         y = model(x)
     return getattr(y, "logits", y)
+
+
+def calibrated(model, recipe, sample):
+    return bt.quantize_model(model, recipe, gpu="ideal", dtype="fp32", calibration=sample)
 
 
 @pytest.mark.parametrize(
@@ -99,30 +102,32 @@ def test_the_quick_rounding_is_the_cast(fmt):
 
 def test_wanda_keeps_the_largest_products_of_weight_and_input_norm():
     model, sample, _ = layer_and_inputs()
-    (found,) = calibrate(model, get_recipe("fp32+2:4+wanda"), [sample]).weights["", "weight"]
+    (found,) = codes_of(calibrated(model, "fp32+2:4+wanda", [sample]))["weight"]
     scores = (model.weight.abs() * sample.norm(dim=0)).reshape(24, -1, 4)
     keep = (scores >= scores.topk(2).values[..., 1:]).flatten(1)
     np.testing.assert_array_equal(found.to_dense(), model.weight * keep)
 
 
+class Unchanged:
+    def run(self, block):
+        for bundle in block.bundles:
+            yield from bundle.solved(lambda matrices, part: matrices)
+
+
 @pytest.mark.parametrize("recipe", ["nvfp4", "fp8", "w4a16", "fp8+2:4"])
 @pytest.mark.parametrize(("name", "sites"), [("llama", 14), ("gpt2", 8), ("mixtral", 12)])
-def test_the_fixed_weights_are_those_that_emulation_makes_itself(name, sites, recipe):
-    (model, x), chosen = build(name), get_recipe(recipe)
-    fixed = calibrate(model, chosen, [x[:1, :1]])
-    assert len(fixed.weights) == sites
-    assert all(len(parts) == 1 + ("experts" in module) for (module, _), parts in fixed.weights.items())
-    fixed.input_amax.clear()
-    expected = output(model, x, recipe, gpu="b200")
-    for _, weight in fixed.weights:
-        model.get_parameter(weight).zero_()
-    with Emulation(model, chosen, "b200", None, fixed=fixed).active():
-        assert_same_bits(model(x).logits, expected)
+def test_a_method_that_changes_nothing_fixes_the_codes_that_emulation_makes_itself(name, sites, recipe, register):
+    model, x = build(name)
+    register(bt.plugins.methods, "unchanged", bt.plugins.MethodEntry("fit", Unchanged))
+    quantized = bt.quantize_model(model, f"{recipe}+unchanged", gpu="b200", calibration=[x])
+    assert len(codes := codes_of(quantized)) == sites
+    assert all(len(parts) == 1 + ("experts" in key) for key, parts in codes.items())
+    assert_same_bits(quantized(x).logits, output(model, x, recipe, [x], gpu="b200"))
 
 
 def test_fused_layers_share_their_global_scale_after_fitting():
-    fixed = calibrate(build("llama")[0], get_recipe("nvfp4+awq+gptq"), batches())
-    scales = {module.rpartition(".")[2]: parts[0].global_scale for (module, _), parts in fixed.weights.items()}
+    codes = codes_of(calibrated(build("llama")[0], "nvfp4+awq+gptq", batches()))
+    scales = {key.split(".")[-2]: parts[0].global_scale for key, parts in codes.items()}
     assert scales["q_proj"] == scales["k_proj"] == scales["v_proj"] != scales["gate_proj"] == scales["up_proj"]
 
 
@@ -140,15 +145,15 @@ def test_calibration_helps_a_whole_model_and_leaves_it_as_it_was(name):
 def test_only_one_block_is_held_at_a_time(monkeypatch):
     inputs, held = [], []
 
-    def settle(tuner, stage, settle=Tuner._settle):
-        inputs.extend((stage.layers[0].site[0].split(".")[2], weakref.ref(x)) for x in stage.seen[0])
+    def finish(tuner, group, finish=Tuner._finish):
+        inputs.extend((group.layers[0].name.split(".")[2], weakref.ref(x)) for x in group.inputs[0])
         held.append({block for block, x in inputs if x() is not None})
-        settle(tuner, stage)
+        finish(tuner, group)
 
-    monkeypatch.setattr(Tuner, "_settle", settle)
+    monkeypatch.setattr(Tuner, "_finish", finish)
     model, heads = build("llama")[0], []
     model.lm_head.register_forward_hook(lambda *_: heads.append(1))
-    calibrate(model, get_recipe("nvfp4+gptq"), batches())
+    calibrated(model, "nvfp4+gptq", batches())
     assert held == [{"0"}] * 4 + [{"1"}] * 4
     assert len(heads) == 2  # The whole model ran once for each batch.
 
@@ -170,13 +175,13 @@ def test_smoothing_keeps_the_function_that_the_model_computes(config, changed, t
     for parameter in (p for p in model.parameters() if p.ndim == 1):
         parameter += 0.3 * torch.randn_like(parameter)
     exact = recipe_file(tmp_path, 'weights = {element = "int16", block = "row"}\nsmooth = "smoothquant"')
-    fixed = calibrate(model, get_recipe(exact), batches())
-    assert {".".join(name.split(".")[-2:]) for name in fixed.parameters} == changed
-    expected = model(x).logits
-    with Emulation(model, fixed.recipe, "ideal", el.FP32, fixed=fixed).active():
-        assert error(model(x).logits, expected) < 2e-4
-    with standing_in(model, fixed.parameters):
-        assert error(model(x).logits, expected) > 1e-2
+    quantized, expected = calibrated(model, exact, batches()), model(x).logits
+    states = [state for _, _, state in states_of(quantized)]
+    assert {f"{state.name.split('.')[-1]}.{key}" for state in states for key in state.folded} == changed
+    assert error(quantized(x).logits, expected) < 2e-4
+    for state in states:
+        state.folded.clear()
+    assert error(quantized(x).logits, expected) > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -199,20 +204,20 @@ def test_a_static_scale_is_one_for_the_tensor_and_comes_from_calibration():
 
 @pytest.mark.parametrize("kind", ["eager", "sdpa"])
 def test_the_fp8_cache_is_that_of_a_server_which_stores_it(kind, monkeypatch):
-    (model, x), recipe = build("llama", attn_implementation=kind), get_recipe("fp32+kv8")
-    fixed, cached = calibrate(model, recipe, [x]), next(v for v in model(x).values() if isinstance(v, hf.Cache))
-    for index, layer in enumerate(cached.layers):
-        found = fixed.cache_amax[f"model.layers.{index}.self_attn"]
+    model, x = build("llama", attn_implementation=kind)
+    quantized = calibrated(model, "fp32+kv8", [x])
+    cached = next(v for v in model(x).values() if isinstance(v, hf.Cache))
+    tops = [state_of(layer.self_attn).cache_amax for layer in quantized.model.model.layers]
+    for found, layer in zip(tops, cached.layers, strict=True):
         assert found == pytest.approx((layer.keys.abs().max().item(), layer.values.abs().max().item()))
 
     def stored(cache, keys, values, index, *more, update=hf.DynamicCache.update, **options):
-        pairs = zip((keys, values), fixed.cache_amax[f"model.layers.{index}.self_attn"], strict=True)
+        pairs = zip((keys, values), tops[index], strict=True)
         return update(
             cache, *(bt.quantize(t, "fp8", amax=top).dequantize() for t, top in pairs), index, *more, **options
         )
 
-    with Emulation(model, recipe, "ideal", None, fixed=fixed).active():
-        found = model(x).logits
+    found = quantized(x).logits
     with monkeypatch.context() as patch, bt.emulate(model, "fp32", gpu="ideal"):
         patch.setattr(hf.DynamicCache, "update", stored)
         assert_same_bits(found, model(x).logits)
@@ -222,7 +227,7 @@ def test_the_fp8_cache_is_that_of_a_server_which_stores_it(kind, monkeypatch):
 def test_pruned_codes_run_on_a_gpu_without_sparsity():
     model, sample, x = layer_and_inputs()
     for recipe in ("fp8+2:4+sparsegpt", "w4a16+2:4+wanda"):
-        (sparse,) = calibrate(model, get_recipe(recipe), [sample]).weights["", "weight"]
+        (sparse,) = codes_of(calibrated(model, recipe, [sample]))["weight"]
         found = output(model, x, recipe, [sample], gpu="v100", fallback=True)
         assert error(found, x @ torch.from_numpy(sparse.to_dense()).T) < 1e-3
 
@@ -239,10 +244,10 @@ def test_a_rule_in_a_file_may_fit_the_head(tmp_path):
     assert fitted < 0.95 * plain
 
 
-def test_a_model_from_a_checkpoint_brings_its_recipe():
+def test_a_quantised_model_brings_its_recipe():
     (model, x), sample = build("llama"), batches()
     expected = output(model, x, "nvfp4+gptq", sample, gpu="b200")
-    setattr(model, ATTRIBUTE, calibrate(model, get_recipe("nvfp4+gptq"), sample))
+    model = bt.quantize_model(model, "nvfp4+gptq", gpu="ideal", calibration=sample)
     assert_same_bits(output(model, x, None, gpu="b200"), expected)
     with pytest.raises(bt.BittrueError, match="quantised checkpoint"):
         output(model, x, "fp8")
@@ -251,7 +256,7 @@ def test_a_model_from_a_checkpoint_brings_its_recipe():
 def test_an_expert_that_no_token_reaches_is_reported():
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4, num_experts_per_tok=1))
     with pytest.warns(bt.BittrueWarning, match="No calibration input reached 12 weights"):
-        calibrate(model, get_recipe("w4a16+gptq"), [torch.tensor([[5]])])
+        calibrated(model, "w4a16+gptq", [torch.tensor([[5]])])
 
 
 def test_options_in_a_name_and_keys_in_a_file_agree(tmp_path):
@@ -260,7 +265,7 @@ def test_options_in_a_name_and_keys_in_a_file_agree(tmp_path):
     named, written = get_recipe("FP8+sparsegpt+kv8+2:4+awq+gptq+static"), get_recipe(path)
     assert (named.rules, named.kv_cache) == (written.rules, written.kv_cache)
     names = "mxfp4", "int8", "w4a16", "nvfp4", "bf16+kv8", "w4a16+awq"
-    assert [needs_calibration(get_recipe(name)) for name in names] == [False] * 3 + [True] * 3
+    assert [get_recipe(name).uses_data for name in names] == [False] * 3 + [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -291,8 +296,17 @@ def test_gathered_experts_are_refused():
         output(model, x, "nvfp4+gptq", [x])
     assert output(model, x, "nvfp4", [x]).isfinite().all()
     model.set_experts_implementation("grouped_mm")
-    fixed = calibrate(model, get_recipe("nvfp4"), [x])
-    model.set_experts_implementation("batched_mm")
-    with Emulation(model, fixed.recipe, "ideal", None, fixed=fixed).active():
-        with pytest.raises(bt.BittrueError, match="grouped_mm"):
-            model(x)
+    quantized = calibrated(model, "nvfp4+gptq", [x])
+    quantized.set_experts_implementation("batched_mm")
+    with pytest.raises(bt.BittrueError, match="grouped_mm"):
+        quantized(x)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_counts_in_no_statistic(side):
+    (model, x), rows = build("llama"), [torch.randint(100, (length,)) for length in (40, 23, 31)]
+    ids, mask = (
+        nn.utils.rnn.pad_sequence(each, True, padding_side=side) for each in (rows, list(map(torch.ones_like, rows)))
+    )
+    padded = calibrated(model, "nvfp4+gptq+kv8", [{"input_ids": ids, "attention_mask": mask}])
+    assert_same_bits(padded(x).logits, calibrated(model, "nvfp4+gptq+kv8", [row[None] for row in rows])(x).logits)

@@ -16,14 +16,12 @@ from compressed_tensors.quantization import QuantizationScheme
 from transformers import dynamic_module_utils
 
 import bittrue as bt
+from bittrue import load
 from bittrue.checkpoints import shards as files
-from bittrue.checkpoints.holding import quantised_layers
 from bittrue.models import calibrating
-from bittrue.models.emulate import Emulation
-from bittrue.models.sources import Source, load
-from bittrue.nn.state.layer import ATTRIBUTE
-from bittrue.recipes.files import get_recipe, wide_format
-from bittrue.tasks.data import text
+from bittrue.models.hub import Hub
+from bittrue.nn.ops import products
+from bittrue.nn.ops.operands import store
 from tests.support.checkpoints import DOWN, IDS, QUICK, config_in, distance, emulated, rewrite, saved, tensors_in, tiny
 
 MIXED = """
@@ -86,14 +84,19 @@ def export(run, tmp_path):
 
 
 def evaluation_of(source, recipe, dtype="fp32"):
-    """The logits and the weights that compare works with."""
-    source, recipe = Source(str(source)), get_recipe(recipe)
-    model, calibrator = source.load(), calibrating.Calibrator(source, text.CALIBRATION, [recipe])
-    fixed = calibrator.for_emulation(model, recipe, lambda *_: None)
-    with torch.no_grad(), Emulation(model, recipe, "ideal", wide_format(dtype), fixed=fixed).active():
-        logits = model(IDS).logits
-    weights = calibrator.with_weights(model, recipe, lambda *_: None).weights
-    return logits, {site[0]: torch.from_numpy(each[0].values()) for site, each in weights.items()}
+    """The logits that compare works with, and the weights as products read them."""
+    quantized = bt.quantize_model(source, recipe, gpu="ideal", dtype=dtype)
+    weights, read = {}, products._weight
+
+    def noted(session, right, way, *rest):
+        stored = right.fixed() or store(right.values().detach().numpy(), way, 1, rest[1])
+        if isinstance(stored, bt.Quantized):
+            weights[right.site.layer.name] = torch.from_numpy(stored.values())
+        return read(session, right, way, *rest)
+
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "_weight", noted)
+        return quantized(IDS).logits, weights
 
 
 @pytest.mark.parametrize("recipe", FORMATS, ids=lambda name: "mixed" if "\n" in name else name)
@@ -233,7 +236,7 @@ def test_experts_are_written_one_by_one(kind, recipe, export, folder, tmp_path):
     assert torch.equal(emulated(ours), logits)
     if recipe in ("int8", "mxfp8", "nvfp4"):
         with pytest.warns(bt.BittrueWarning, match="transformers 5.27 may misread"):  # so ask compressed-tensors itself
-            quantised_layers(ours, get_recipe(recipe))
+            load(out, gpu="ideal").export(tmp_path / "again")
         stored, table = tensors_in(out), config_in(out)["quantization_config"]["config_groups"]["group_0"]
         prefix = next(key for key in stored if re.search(r"experts.2.(w2|down_proj)", key)).rpartition(".")[0] + "."
         parts = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
@@ -267,7 +270,7 @@ def test_shards(export, run, source, tmp_path):
     assert result["files"] == {path.name: path.stat().st_size for path in out.iterdir()}
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     torch.testing.assert_close(tensors_in(out), whole, rtol=0, atol=0)
-    assert getattr(load(out), ATTRIBUTE).weights
+    assert load(out, gpu="ideal").plan.digest == result["plan"]
     theirs = hf.AutoModelForCausalLM.from_pretrained(out)
     assert torch.equal(theirs(IDS).logits, hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits)
     assert "int-quantized" in run(*arguments, "--force")
@@ -292,7 +295,7 @@ def test_shards(export, run, source, tmp_path):
     ],
 )
 def test_refused_before_any_work(recipe, words, export, folder, tmp_path, monkeypatch):
-    monkeypatch.delattr(Source, "load")
+    monkeypatch.delattr(Hub, "load")
     assert words in export(folder, recipe, status=2)
     assert {path.name for path in tmp_path.iterdir()} <= {"plan.toml"}
 
@@ -313,7 +316,7 @@ def test_models_that_cannot_be_exported(export, folder, tmp_path):
 def test_fused_layers_in_two_formats_get_a_warning(folder, tmp_path):
     (tmp_path / "r.toml").write_text('[[rules]]\nmatch = "q_proj"\nrecipe = "int8"')
     with pytest.warns(bt.BittrueWarning, match="fuses them"):
-        quantised_layers(Source(str(folder)).skeleton, get_recipe(tmp_path / "r.toml"))
+        bt.quantize_model(folder, tmp_path / "r.toml", gpu="ideal").export(tmp_path / "out")
 
 
 def contents(folder):
@@ -369,6 +372,6 @@ def test_a_write_that_the_system_refuses(export, folder, tmp_path, monkeypatch):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Nothing was changed" in said
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    monkeypatch.delattr(Source, "load")
+    monkeypatch.delattr(Hub, "load")
     assert "0.1 MB free" in export(folder, "int8", "--force", status=2)
     assert contents(tmp_path) == before

@@ -17,9 +17,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import bittrue as bt
-from bittrue.checkpoints.matrices import amax_behind, tensor_scale
-from bittrue.models.sources import load
-from bittrue.nn.state.layer import ATTRIBUTE
+from bittrue import load
+from bittrue.checkpoints.dialects.matrices import amax_behind, tensor_scale
 from tests.support.checkpoints import (
     DOWN,
     IDS,
@@ -98,7 +97,7 @@ def test_compressed_tensors(preset, tmp_path):
     assert len(rounded) == 7
     for name, weight in rounded.items():  # It divides by NVFP4's global scale, and we multiply by the reciprocal.
         torch.testing.assert_close(model.get_submodule(name).weight, weight, rtol=3e-7 * ("NV" in preset), atol=0)
-    (rule,) = getattr(model, ATTRIBUTE).recipe.rules
+    (rule,) = {each.rule for each in load(tmp_path, gpu="ideal").plan.layers.values() if each.quantized}
     assert (rule.activations and rule.activations.name) == PRESETS[preset]
     assert distance(emulated(model, gpu="b200", dtype="bf16"), emulated(model, dtype="bf16")) < 0.02
     if "FP4" not in preset and "MX" not in preset and preset != "W8A8":
@@ -293,7 +292,7 @@ def test_signed_zero_points_and_reordered_groups(plain):
         ({f"{DOWN}.input_scale": None}, {}, f"{DOWN}.input_scale is missing"),
         ({f"{DOWN}.input_scale": torch.tensor(math.nan)}, {}, f"{DOWN}.input_scale"),
         ({f"{DOWN}.weight_scale": torch.tensor(math.inf)}, {}, "NaN or infinity"),
-        ({f"{DOWN}.weight": torch.ones(32, 48).to(F8)}, {}, "Cannot load the weights"),
+        ({f"{DOWN}.weight": torch.ones(32, 48).to(F8)}, {}, "as (32, 48), and the model needs (32, 64)"),
         ({"model.norm.weight": None}, {}, "lacks 1 weights"),
     ],
 )

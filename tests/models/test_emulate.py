@@ -117,7 +117,8 @@ def test_autocast_sets_the_operands_and_the_result():
 def test_rotary_angles_stay_in_float32():
     module, x = Apply(torch.matmul), (torch.rand(8, 1), torch.arange(3000.0)[None])
     with bt.emulate(module, gpu="h100") as run:
-        assert torch.equal(module(*x), x[0] @ x[1])
+        y = module(*x)
+    assert torch.equal(y, x[0] @ x[1])
     assert (run.emulated, run.native) == (0, 1)
 
 

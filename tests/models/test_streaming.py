@@ -14,11 +14,11 @@ import bittrue as bt
 from bittrue.calibration.chain import Chain
 from bittrue.checkpoints import shards as files
 from bittrue.models import calibrating, memory
-from bittrue.models.sources import Source
-from bittrue.nn import products
-from bittrue.nn.state import codes as weights
+from bittrue.models.hub import Hub
+from bittrue.nn.intercept import modes
+from bittrue.nn.ops import products
 from bittrue.nn.state import paging
-from bittrue.nn.state.paging import Shelf, is_hollow
+from bittrue.nn.state.paging import is_hollow
 from tests.support.checkpoints import DOWN, IDS, QUICK, emulated, rewrite, saved, tensors_in, tiny, with_tokenizer
 
 KINDS = {
@@ -54,8 +54,8 @@ def sharded(request, folder, tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """Whether each model that is loaded is streamed."""
-    found, real = [], Source.load
-    monkeypatch.setattr(Source, "load", lambda *a, **k: found.append(model := real(*a, **k)) or model)
+    found, real = [], Hub.load
+    monkeypatch.setattr(Hub, "load", lambda *a, **k: found.append(model := real(*a, **k)) or model)
     return lambda: [any(map(is_hollow, model.parameters())) for model in found]
 
 
@@ -101,7 +101,7 @@ def test_a_model_that_is_no_chain_is_calibrated_whole_with_a_warning(folder, mon
     monkeypatch.setattr(Chain, "calls", lambda *_: {})
     expected = emulated(bt.load(folder), "nvfp4+gptq", calibration=[IDS])
     with pytest.warns(bt.BittrueWarning, match="no plain chain"):
-        found = emulated(Source(str(folder)).load(streamed=True), "nvfp4+gptq", calibration=[IDS])
+        found = emulated(Hub.plain(folder, False).load(streamed=True), "nvfp4+gptq", calibration=[IDS])
     assert torch.equal(found, expected)
 
 
@@ -114,27 +114,26 @@ def test_no_room_for_the_codes(run, folder, monkeypatch):
 
 
 def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypatch):
-    seen, codes, real = [], [], products.Products.gemm
+    seen, codes, real = [], [], products.gemm
 
-    def gemm(self, call, *arguments, **options):
-        model = self.anatomy.model
+    def gemm(call, *arguments, **options):
+        model = call.session.sites.model
         here = {".".join(n.split(".")[:3]) for n, p in model.named_parameters() if p.ndim > 1 and not is_hollow(p)}
         seen.append((len(here), sum(held() is not None for held in codes)))
-        return real(self, call, *arguments, **options)
+        return real(call, *arguments, **options)
 
-    def noted(read):
-        def call(*arguments):
-            found = read(*arguments)
-            for each in found if isinstance(found, list) else [found]:
-                if isinstance(each, bt.Quantized):
-                    codes.append(weakref.ref(each.packed))
-            return found
+    def store(x, way, side, amax, real=products.store):
+        found = real(x, way, side, amax)
+        return noted(found) if side else found
 
-        return call
+    def noted(found):
+        if isinstance(found, bt.Quantized):
+            codes.append(weakref.ref(found.packed))
+        return found
 
-    monkeypatch.setattr(products.Products, "gemm", gemm)
-    monkeypatch.setattr(weights, "store", noted(weights.store))
-    monkeypatch.setattr(Shelf, "__getitem__", noted(Shelf.__getitem__))
+    monkeypatch.setattr(modes, "gemm", gemm)
+    monkeypatch.setattr(products, "store", store)
+    monkeypatch.setattr(paging._Shelved, "__getitem__", lambda self, at: noted(self.shelf.at(self.place)[at]))
     run("compare", folder, *QUICK, "--recipes", "nvfp4,nvfp4+gptq", "--gpu", "ideal", "--stream")
     assert all(blocks <= 1 and layers <= 7 for blocks, layers in seen)  # A block has seven layers.
     assert len(codes) == 2 * 2 * 14  # Each weight, for each recipe and window.
@@ -142,13 +141,13 @@ def test_one_block_is_held_at_a_time_and_so_are_its_codes(run, folder, monkeypat
 
 def test_it_streams_when_the_copies_would_not_fit(run, folder, tmp_path, monkeypatch, loads):
     path = saved(tiny(num_hidden_layers=12), tmp_path / "deep", folder)
-    monkeypatch.setattr(memory, "free_memory", lambda: 7.5 * Source(str(path)).parameters)
+    monkeypatch.setattr(memory, "free_memory", lambda: 7.5 * Hub.plain(path, False).parameters)
     command = "compare", path, "--tokens", 8, "--gpu", "ideal", "--recipes"
     run(*command, "mxfp4")
     run(*command, "mxfp4,mxfp8,bf16")
     assert "if they are held whole" in run(*command, "mxfp4,mxfp8,bf16", "--no-stream", status=2)
-    monkeypatch.setattr(memory, "free_memory", lambda: 3 * Source(str(path)).parameters)
-    monkeypatch.setattr("bittrue.models.export.WINDOW", 8)
+    monkeypatch.setattr(memory, "free_memory", lambda: 3 * Hub.plain(path, False).parameters)
+    monkeypatch.setattr("bittrue.models.quantizing.WINDOW", 8)
     run("export", path, "--recipe", "mxfp4", "-o", tmp_path / "out")
     assert loads() == [False, True, True]
     monkeypatch.setattr(memory, "free_memory", lambda: 1000)
@@ -179,7 +178,7 @@ def test_free_memory_keeps_within_every_control_group(line, home, limit, use, st
     ("tensors", "words"),
     [
         ({f"{DOWN}.weight": torch.full((64, 128), math.inf)}, f"{DOWN}.weight of"),
-        ({f"{DOWN}.weight": torch.ones(64, 64)}, "Cannot load the weights"),
+        ({f"{DOWN}.weight": torch.ones(64, 64)}, "as (64, 64), and the model needs (64, 128)"),
         ({f"{DOWN}.weight": None}, "lacks 1 weights"),
         ({f"{DOWN}.weight_scale": torch.ones(1)}, "does not account for"),
     ],
@@ -191,7 +190,7 @@ def test_bad_weights(tensors, words, run, folder, tmp_path):
 
 def test_files_that_cannot_be_streamed(run, folder, tmp_path):
     path = shutil.copytree(folder, tmp_path / "copy")
-    model, tensors = Source(str(path)).load(streamed=True), tensors_in(path)
+    model, tensors = Hub.plain(path, False).load(streamed=True), tensors_in(path)
     os.utime(path / files.WEIGHTS, (0, 0))
     with pytest.raises(bt.BittrueError, match="changed while"):
         model(IDS)
@@ -200,7 +199,7 @@ def test_files_that_cannot_be_streamed(run, folder, tmp_path):
     (path / files.WEIGHTS).unlink()
     assert "there is no model.safetensors" in run("compare", path, *QUICK, status=2)
     torch.save(tensors, path / "pytorch_model.bin")
-    assert "not safetensors" in run("compare", path, *QUICK, "--stream", status=2)
+    assert "not plain safetensors" in run("compare", path, *QUICK, "--stream", status=2)
     assert run("compare", path, *QUICK, "--recipes", "mxfp4")
 
 

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+from bittrue.nn.state.layer import states_of
+
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}
 DECODER = SIZES | {"vocab_size": 100, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -61,3 +63,9 @@ OPERATIONS = {
     "conv3d": (lambda x, w: F.conv3d(x, w, stride=2), (1, 2, 5, 5, 4), (3, 2, 2, 3, 1)),
     "transposed": (lambda *x: F.conv_transpose2d(*x, 2, (1, 3), 1, 2), (2, 4, 5, 6), (4, 3, 3, 2), (6,)),
 }
+
+
+def codes_of(model):
+    """The fixed codes of a quantised model, by its parameters' names: one matrix for each expert."""
+    states = ((state.name, key, held) for _, _, state in states_of(model) for key, held in state.weights.items())
+    return {f"{name}.{key}".lstrip("."): held.codes for name, key, held in states if held.codes}

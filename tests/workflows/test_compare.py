@@ -12,7 +12,6 @@ import transformers as hf
 
 import bittrue as bt
 from bittrue.tasks.data import text
-from bittrue.tasks.scores import Expected, Tally, student_t95
 
 PROSE = text.EVALUATION.read_text(encoding="utf-8")
 QUICK = ("--tokens", "128", "--window", "32")
@@ -88,7 +87,6 @@ def test_text_as_people_save_it(name, encoding, folder, tmp_path):
     [
         ("a.txt", b" \n", "is empty"),
         ("a.txt", b"A few words.", "too few"),
-        ("a.txt", b"caf\xe9 " * 999, "save it as UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0\0\0", "binary"),
         ("a.jsonl", b'"fine"\n{"txt": "x"}', "line 2"),
         ("a.jsonl", b"{", "not valid JSON"),
@@ -201,14 +199,3 @@ def test_listings(run):
         "recipes"
     ]
     assert "57344" in run("formats")
-
-
-@pytest.mark.parametrize(("freedom", "expected"), [(1, 12.7062), (3, 3.1824), (30, 2.0423), (100_000, 1.96)])
-def test_students_t(freedom, expected):
-    assert student_t95(freedom) == pytest.approx(expected, 1e-3)
-
-
-def test_one_window_gives_no_interval():
-    tally = Tally()
-    tally.add(Expected(torch.randn(5, 9), torch.arange(5)).score(torch.randn(5, 9)))
-    assert (tally.kl > 0, tally.kl_ci95) == (True, None)

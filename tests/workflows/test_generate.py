@@ -12,7 +12,6 @@ import transformers as hf
 import bittrue as bt
 from bittrue.kernels.cpu import decode
 from bittrue.models import calibrating
-from bittrue.models.sources import load
 from tests.support.places import ROOT
 
 PROMPT = "The river"
@@ -30,7 +29,7 @@ def generate(run, folder):
 def test_it_says_what_transformers_generates(generate, folder):
     with warnings.catch_warnings(action="error", category=FutureWarning):
         result = generate("--recipe", "mxfp4,fp32", "--gpu", "ideal", "--dtype", "fp32", "--json")
-    model, tokenizer = load(folder), hf.AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = bt.load(folder), hf.AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([tokenizer(PROMPT).input_ids])
     original = model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :].tolist()
     with bt.emulate(model, "mxfp4", gpu="ideal", dtype="fp32"):

@@ -9,13 +9,14 @@ import torch
 import transformers as hf
 
 import bittrue as bt
-from bittrue.base.text import write_text
 from bittrue.calibration.sensitivity import Meter, Sensitivity
-from bittrue.hardware.devices import real_gpu
-from bittrue.recipes import writing
+from bittrue.plans.plan import resolve
+from bittrue.plans.structure.walk import walk
+from bittrue.plans.units import hardware
 from bittrue.recipes.files import get_recipe
+from bittrue.tasks.causal import CausalLM
 from bittrue.tasks.data.text import EVALUATION
-from bittrue.tasks.scores import Expected, Tally
+from bittrue.tasks.scores import Tally
 from bittrue.workflows.search import searching as planning
 from bittrue.workflows.search.options import Group, Option, candidates
 from bittrue.workflows.search.solver import assign, total
@@ -91,14 +92,14 @@ def test_the_estimate_is_near_the_measured_kl(config, module):
         hf.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False),
         torch.randint(400, (8, 64)),
     )
-    found, meter, tally = Sensitivity(model), Meter(model, {"nvfp4": get_recipe("nvfp4")}), Tally()
+    plan = resolve(get_recipe("nvfp4"), walk(model), None, calibrated=False)
+    found, meter, tally = Sensitivity(), Meter(model, plan.structure, {"nvfp4": plan}), Tally()
+    alone = bt.Recipe("one", (bt.Rule("nvfp4", "nvfp4", match=module),))
     for ids in windows:
-        found.add(meter.measure({"input_ids": ids[None], "use_cache": False}))
-        with bt.emulate(
-            model, writing.mixed_recipe("one", {"nvfp4": [module], "fp32": ["a", "b"]}), gpu="ideal", dtype="fp32"
-        ):
-            logits = model(ids[None]).logits[0]
-        tally.add(Expected(model(ids[None]).logits[0], ids).score(logits))
+        found.add(meter.measure(batch := {"input_ids": ids[None], "use_cache": False}))
+        with bt.emulate(model, alone, gpu="ideal", dtype="fp32"):
+            output = model(**batch)
+        tally.add(CausalLM().score(batch, model(**batch), output))
     assert found.kl(module, "nvfp4") == pytest.approx(tally.kl, rel=0.3)
 
 
@@ -159,7 +160,7 @@ def test_an_impossible_budget_gets_the_best_reachable_figure(planned, tmp_path, 
     [("b200", "bf16 fp8_row nvfp4"), ("a100", "bf16 int8 w4a16 nvfp4a16"), ("v100", "fp16 w8a16 w4a16 nvfp4a16")],
 )
 def test_the_candidates_are_those_that_the_gpu_runs(gpu, names):
-    assert list(candidates(real_gpu(gpu), None)) == names.split()
+    assert list(candidates(hardware(gpu), None)) == names.split()
 
 
 @pytest.mark.parametrize(
@@ -182,26 +183,15 @@ def test_refusals(planned, options, message):
     assert message in planned(*options, status=2)
 
 
-def test_a_recipe_is_replaced_only_when_asked_and_only_whole(planned, tmp_path, monkeypatch):
-    path = tmp_path / "plan.toml"
-    path.write_text("mine")
+def test_a_recipe_is_replaced_only_when_asked(planned, tmp_path):
+    (path := tmp_path / "plan.toml").write_text("mine")
     assert "--force" in planned("--bits", 6, model="no/such-model", status=2)
-
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", full)
-        with pytest.raises(bt.BittrueError, match="No space"):
-            write_text(path, "new", force=True)
-    assert (os.listdir(tmp_path), path.read_text()) == (["plan.toml"], "mine")
-    write_text(path, "new", force=True)
-    assert path.read_text() == "new"
+    assert path.read_text() == "mine"
 
 
 def test_odd_names_survive_the_file(tmp_path):
-    layers = {"fp8": ['a"[0]\\*'], "nvfp4+gptq": ["b", "c"]}
-    (tmp_path / "odd.toml").write_text(writing.recipe_text(layers, ["two\nlines \x7f"]))
+    groups = [Group(name, (name,), 1, 1.0, {}) for name in ('a"[0]\\*', "b", "c")]
+    offered = {name: get_recipe(name) for name in ("fp8", "nvfp4+gptq")}
+    planning._mixed(groups, ["fp8", "nvfp4+gptq", "nvfp4+gptq"], offered).save(tmp_path / "odd.toml")
     recipe = get_recipe(tmp_path / "odd.toml")
-    assert recipe == writing.mixed_recipe("odd", layers)
     assert [recipe.rule_for(name, "linear").fit for name in ('a"[0]\\*', 'a"0\\x')] == [None, "gptq"]

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from bittrue import cli
+from bittrue.base.results import digest
 from bittrue.models import calibrating
-from bittrue.models.sources import Source
+from bittrue.models.hub import Hub
 from bittrue.tasks.data import text
 from bittrue.workflows import comparison as compare
 from bittrue.workflows.runs import scheduler as work
-from bittrue.workflows.runs.store import Store, digest
+from bittrue.workflows.runs.store import Store
 from tests.support.checkpoints import DOWN, QUICK, rewrite, saved, tensors_in, tiny
 
 RULE = '[[rules]]\nweights = "fp8"\nactivations = "fp8"\n'
@@ -29,7 +30,7 @@ def _little_calibration(monkeypatch):
 def computed(monkeypatch):
     """The recipe of each window that has been evaluated."""
     names, real = [], compare.take_record
-    monkeypatch.setattr(compare, "take_record", lambda *given: names.append(given[0].name) or real(*given))
+    monkeypatch.setattr(compare, "take_record", lambda *a, **k: names.append(a[0].plan.name) or real(*a, **k))
     return names
 
 
@@ -62,7 +63,7 @@ def test_what_is_finished_is_neither_calibrated_nor_loaded_again(run, said, fold
         "4 of 6 results came from the store; --no-store computes them all.\n",
     )
     assert computed == ["mxfp4"] * 2
-    monkeypatch.delattr(Source, "load")
+    monkeypatch.delattr(Hub, "load")
     assert run(*command, "nvfp4+gptq,mxfp4", resume=True) == whole
 
 
@@ -143,7 +144,7 @@ def test_a_quantised_checkpoint_and_a_plan_resume(run, folder, tmp_path, monkeyp
     commands = [("compare", tmp_path / "fp8", "--reference", folder, *QUICK), plan]
     expected = [run(*command, resume=True) for command in commands]
     assert json.loads(expected[0])["rows"][0]["estimate"]["joules_per_token"] > 0
-    monkeypatch.delattr(Source, "load")
+    monkeypatch.delattr(Hub, "load")
     assert [run(*command, resume=True) for command in commands] == expected
 
 

@@ -14,7 +14,7 @@ import pytest
 import bittrue as bt
 from bittrue.models.memory import Placement
 from bittrue.workflows import comparison as compare
-from bittrue.workflows.runs.scheduler import Work
+from bittrue.workflows.runs import scheduler
 from bittrue.workflows.runs.store import Store
 from bittrue.workflows.runs.workers import Team
 from tests.support.checkpoints import QUICK
@@ -27,12 +27,12 @@ import itertools, os, pathlib, sys, time
 from bittrue import cli
 from bittrue.workflows import comparison as compare
 
-def take_record(*given, real=compare.take_record, calls=itertools.count(), store=pathlib.Path(sys.argv.pop())):
+def take_record(*given, first, real=compare.take_record, calls=itertools.count(), store=pathlib.Path(sys.argv.pop())):
     if next(calls) == 3:
         while len(list(store.rglob("*.result"))) < 7 + 16 * int(os.environ["RANK"]):
             time.sleep(0.01)
         os.kill(os.getpid(), 9)
-    return real(*given)
+    return real(*given, first)
 
 compare.take_record = take_record
 cli.main()
@@ -78,7 +78,7 @@ def test_compare_prints_what_one_process_does(run, folder, monkeypatch):
     command = "compare", folder, *QUICK, "--tokens", 150, "--recipes", "fp8,nvfp4+gptq,mxfp4", "--gpu", "h100,ideal"
     expected, done = run(*command), torchrun(*command, "--stream")
     assert (done.returncode, done.stdout) == (0, expected), done.stderr
-    monkeypatch.delattr(compare, "Expected")  # One process can use all of it, so the workers had as many threads.
+    monkeypatch.delattr(compare, "_evaluate")  # One process can use all of it, so the workers had as many threads.
     assert run(*command, resume=True) == expected
 
 
@@ -128,7 +128,7 @@ def test_no_thread_of_gloo_is_left_to_abort_the_exit(ending):
     assert ends == [("[]\n", "", 0)] * 2
 
 
-def test_workers_must_have_the_same_work_and_should_have_the_same_processor():
+def test_workers_must_have_the_same_work_and_should_have_the_same_processor(monkeypatch):
     def beside(changed):
         """A second worker that says what the first does, but for one field of one message."""
         team, turns = Team(), itertools.count()
@@ -138,7 +138,8 @@ def test_workers_must_have_the_same_work_and_should_have_the_same_processor():
             return [value, tuple("other" if (turn, i) == changed else each for i, each in enumerate(value))]
 
         team.gather = gather
-        return Work(team, Placement(), stored=False)
+        monkeypatch.setattr(scheduler, "current_team", lambda: team)
+        return scheduler.Work(Placement(), False, [])
 
     with pytest.raises(bt.BittrueError, match="Worker 1 has another version"):
         beside((0, 0))
@@ -160,7 +161,7 @@ def test_a_run_that_is_killed_or_loses_a_worker_resumes(workers, run, folder, tm
     assert error.count("A worker was lost") == workers - 1
     assert not (tmp_path / "cache" / "results").exists()
     computed, real = [], compare.take_record
-    monkeypatch.setattr(compare, "take_record", lambda *given: computed.append(1) or real(*given))
+    monkeypatch.setattr(compare, "take_record", lambda *a, **k: computed.append(1) or real(*a, **k))
     resumed = run("compare", folder, *options, resume=True)
     assert len(computed) == 8 - 3
     assert resumed == run("compare", folder, *options)

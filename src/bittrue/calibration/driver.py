@@ -16,6 +16,7 @@ from bittrue.calibration.block import Layer
 from bittrue.calibration.chain import Chain, Inputs
 from bittrue.calibration.tuning import Tuner, measuring_cache, note_amax
 from bittrue.calibration.watching import on_host, watching
+from bittrue.formats import elements as el
 from bittrue.nn.observers import Use
 from bittrue.nn.session import Session
 from bittrue.nn.state.layer import LayerState, States
@@ -56,8 +57,11 @@ class Findings:
 
 
 def calibrate(model: Module, plan: Plan, batches: Any, progress: Progress = silent, group: Any = None) -> Findings:
-    """The model is unchanged. No GPU plays a part, so all get the same codes. The ranks of `group` share amaxes."""
-    plan, inputs = plan.on(None), inputs_from(model, batches)
+    """The model is unchanged. The ranks of `group` share their amaxes.
+
+    Neither a GPU nor a wide format plays a part, so that all of them get the same codes.
+    """
+    plan, inputs = plan.on(None, dtype=el.FP32), inputs_from(model, batches)
     with _evaluating(model), torch.inference_mode(False), torch.no_grad(), on_host(model, plan.structure) as session:
         session.by_expert, tuner, chain = True, Tuner(session, plan), Chain(model)
         if plan.methods and session.sites.group:

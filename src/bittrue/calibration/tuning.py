@@ -17,6 +17,7 @@ from bittrue.calibration.chain import Inputs, first_tensor
 from bittrue.calibration.watching import watching
 from bittrue.nn.observers import Use
 from bittrue.nn.session import Session
+from bittrue.nn.state.layer import LayerState
 from bittrue.nn.state.paging import keeper, pager_of
 from bittrue.nn.state.transforms import transformed
 from bittrue.plans.plan import Plan
@@ -35,12 +36,13 @@ def note_amax(use: Use) -> None:
 @contextmanager
 def measuring_cache(session: Session, plan: Plan, within: list[str] | None = None) -> Iterator[None]:
     """Of every attention module, or of those that hold the layers named."""
-    session.cache.measured = measured = {} if plan.kv_cache else None
+    measured: dict[LayerState, tuple[float, float]] = {}
+    session.cache.measured = measured if plan.kv_cache else None
     try:
         yield
     finally:
         session.cache.measured = None
-    for state, amax in (measured or {}).items():
+    for state, amax in measured.items():
         if within is None or any(name.startswith(f"{state.name}.") for name in within):
             state.cache_amax = amax
 

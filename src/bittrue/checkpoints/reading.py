@@ -75,7 +75,7 @@ def read(folder: Path, name: str, declared: Plan, record: Mapping[str, Any], bui
 
 def _rule(declared: Rule | None, codes: Any, input_amax: float | None) -> Rule:
     kind = AffineRule if isinstance(codes, Affine) and codes.zero_points is not None else Rule
-    return kind(codes.scheme, declared and declared.activations, static=input_amax is not None)
+    return kind(codes.scheme, declared.activations if declared else None, static=input_amax is not None)
 
 
 def _expanded(codes: Sequence[Quantized], axes: int) -> Tensor:
@@ -96,7 +96,7 @@ def _placed(
     model: Any, plan: Plan, waiting: dict[str, _Stored], keep: Callable[[Sequence[Any]], Sequence[Any]]
 ) -> tuple[dict[str, LayerState], dict[str, Rule]]:
     """Each stored matrix at its place in the model, and the rule of each layer that has any."""
-    states, rules = {}, {}
+    states, rules = dict[str, LayerState](), dict[str, Rule]()
     for name, layer in plan.structure.layers.items():
         found = {matrix.key: _gathered(model, layer, matrix, waiting, keep) for matrix in layer.matrices}
         if len({each and each.rule for each in found.values()}) > 1:

@@ -33,7 +33,7 @@ class Slot:
 
 
 def slots_of(model: Module) -> dict[str, Slot]:
-    """By their names outside any wrappers. Buffers that a state dict leaves out are among them, and adapters are not."""
+    """By their names outside any wrappers. With the buffers that a state dict leaves out, and without adapters."""
     found = {}
     for _, name, module in places(model):
         tensors = module.named_parameters(recurse=False), module.named_buffers(recurse=False, remove_duplicate=False)

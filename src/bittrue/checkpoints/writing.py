@@ -38,7 +38,7 @@ Pieces = dict[tuple[str, Matrix], list[Piece]]  # of each quantised layer's matr
 
 
 def checked_pieces(model: Any, plan: Plan, dialect: Dialect) -> Pieces:
-    """Refuses whatever the dialect cannot hold. The model may be on the meta device, or None for a plan of no layers."""
+    """Refuses whatever the dialect cannot hold. The model may be on the meta device, or None if no layer is listed."""
     with located(f"A checkpoint cannot hold {plan.name}"):
         if plan.layers and (idle := plan.idle_rules()):
             raise BittrueError(next(iter(idle.values())))

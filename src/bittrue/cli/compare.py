@@ -35,7 +35,7 @@ def compare(
         typer.Option(
             "--recipes",
             "--recipe",
-            help=f"Names or .toml files, likewise. Default: {', '.join(USUAL_RECIPES)}; for a quantised checkpoint, its own.",
+            help=f"Names or .toml files, likewise. Default: {', '.join(USUAL_RECIPES)}; for a checkpoint, its own.",
         ),
     ] = None,
     reference: Reference = None,

@@ -27,11 +27,11 @@ _lock, _undo = threading.Lock(), ExitStack()
 
 
 def no_function_modes() -> AbstractContextManager[None]:
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()
 
 
 def no_dispatch_modes() -> AbstractContextManager[None]:
-    return torch._C._DisableTorchDispatch()  # type: ignore[no-any-return]
+    return torch._C._DisableTorchDispatch()
 
 
 def is_on(mode: TorchFunctionMode) -> bool:
@@ -136,7 +136,7 @@ def _is_fsdp_hook(hook: Any) -> bool:
 
 def untraced(function: F) -> F:
     """torch.compile calls it as it is. Unlike `torch.compiler.disable`, this imports the compiler only when called."""
-    return torch._disable_dynamo(function)  # type: ignore[no-any-return,attr-defined]
+    return torch._disable_dynamo(function)  # type: ignore[return-value,attr-defined]
 
 
 @contextmanager

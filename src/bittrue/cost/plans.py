@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from bittrue.base.errors import BittrueError, warn
 from bittrue.formats.schemes import element_of
 from bittrue.hardware.chips.lookup import get_chip
 from bittrue.hardware.chips.rates import CHIPS, Chip
+from bittrue.hardware.devices import GpuLike
 from bittrue.hardware.gpus import IDEAL
 from bittrue.plans.decision import Decision
 from bittrue.plans.plan import resolve
@@ -26,7 +26,7 @@ def chip_of(gpu: Hardware | None) -> Chip:
     return get_chip(gpu.chip if gpu and gpu.chip else IDEAL)
 
 
-def priceable(gpu: Path | str) -> Hardware:
+def priceable(gpu: GpuLike) -> Hardware:
     chip_of(found := hardware(gpu))
     assert found
     return found

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.base.errors import BittrueError, check_count
+from bittrue.base.files import PathLike
 from bittrue.base.text import is_toml_path, known_keys, located, read_toml
 from bittrue.formats.definitions import Definitions, arguments_of
 from bittrue.formats.elements import Format
@@ -15,7 +16,7 @@ from bittrue.hardware.arithmetic.instructions import Instruction
 from bittrue.hardware.gpus import Gpu, get_gpu, is_ideal
 
 VERSION = 1
-GpuLike = Gpu | Datapath | Path | str
+GpuLike = Gpu | Datapath | PathLike
 _BASE = "h100"  # multiplies whatever a user's datapaths do not
 
 

@@ -22,7 +22,7 @@ def states_by_path(model: Module, find: Callable[[Module], LayerState | None]) -
 
 
 def twin_of(model: Module, sharing: bool = False) -> Any:
-    """With `sharing`, it has the very same parameters and buffers. A sharded model is gathered, so every rank must ask."""
+    """With `sharing`, it has the very same tensors. A sharded model is gathered, so every rank must ask."""
     sharded = {module: unsharded_parts(module) for module in model.modules() if is_fully_sharded(module)}
     memo: dict[int, Any] = {id(module): empty for module, (empty, _) in sharded.items()}
     memo |= {id(state): None for module in model.modules() if (state := state_of(module))}

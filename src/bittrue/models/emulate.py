@@ -52,9 +52,8 @@ class BlockRun(Run):
         """
         if (session := self.session) is None:
             raise BittrueError("A copy of a run has no model; call quantized_model() on the one that emulate gave.")
-        model, origin = session.sites.model, None
-        if isinstance(model, QuantizedModel):
-            model, origin = model.model, model.origin
+        whole = session.sites.model
+        model, origin = (whole.model, whole.origin) if isinstance(whole, QuantizedModel) else (whole, None)
         states, root = states_by_path(model, session.sites.states.get), session.sites.states.get(innermost(model))
         if not root or root.name or not root.planned:
             raise BittrueError("The plan is for another module than this block's; emulate the quantised model itself.")

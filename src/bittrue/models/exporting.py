@@ -83,22 +83,21 @@ class Target:
                 f"Wide tensors that 16 bits cannot hold stay float32, which adds {writer.unrounded / 1e6:.3g} MB."
             )
         if origin.unused:
-            notes.append(
-                f"{len(origin.unused)} tensors that the model does not use, such as {min(origin.unused)}, are as they were."
-            )
+            count, first = len(origin.unused), min(origin.unused)
+            notes.append(f"{count} tensors that the model does not use, such as {first}, are as they were.")
         about = origin.name, plan.name, plan.digest, str(self.folder), written.format or self._format
-        return Export(*about, _groups(plan, written), plan.kv_cache and plan.kv_cache.name, sizes, tuple(notes))
+        cache = plan.kv_cache.name if plan.kv_cache else None
+        return Export(*about, _groups(plan, written), cache, sizes, tuple(notes))
 
 
 def _groups(plan: Plan, written: Written) -> tuple[ExportGroup, ...]:
     found: dict[tuple[object, ...], tuple[tuple[str, str | None, str], list[str]]] = {}
     for name, each in plan.layers.items():
         if each.quantized:
-            activations = narrow(each.activations)
-            about = str(each.weights), activations and activations.name, written.formats.get(name, written.format)
-            found.setdefault((each.weights, activations), (about, []))[1].extend(
-                [name] * len(plan.structure.layers[name].matrices)
-            )
+            inputs = narrow(each.activations)
+            about = str(each.weights), inputs.name if inputs else None, written.formats.get(name, written.format)
+            _, layers = found.setdefault((each.weights, inputs), (about, []))
+            layers += [name] * len(plan.structure.layers[name].matrices)
     return tuple(ExportGroup(*about, tuple(layers)) for about, layers in found.values())
 
 

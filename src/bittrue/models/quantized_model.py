@@ -30,8 +30,11 @@ class QuantizedModel(Module):
     >>> import torch, bittrue as bt
     >>> qm = bt.quantize_model(torch.nn.Linear(64, 8), "mxfp8", gpu="b200")
     >>> qm(torch.ones(2, 64)).shape, qm.run.emulated, qm.run.evidence
-    (torch.Size([2, 8]), 1, 'published')
+    (torch.Size([2, 8]), 1, 'captured')
     """
+
+    model: Module
+    origin: Origin
 
     def __init__(
         self, model: Module, plan: Plan, states: States, origin: Origin, training: Training | None = None
@@ -143,10 +146,10 @@ class QuantizedModel(Module):
             return getattr(self.model, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "interceptor"}
+        return {key: value for key, value in vars(self).items() if key != "interceptor"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self._start()
 
     def extra_repr(self) -> str:

@@ -45,8 +45,8 @@ def _built(folder: Folder) -> Any:
             named = (name for name in autos if config.auto_map[name].endswith(f".{config.architectures[0]}"))
             auto = getattr(transformers, next(named, autos[0]))
             model = unfilled(lambda: auto.from_config(config, trust_remote_code=folder.trust))
-        elif issubclass(kind := getattr(transformers, config.architectures[0], object), transformers.PreTrainedModel):
-            model = unfilled(lambda: kind(config))
+        elif issubclass(getattr(transformers, config.architectures[0], object), transformers.PreTrainedModel):
+            model = unfilled(lambda: getattr(transformers, config.architectures[0])(config))
         else:
             raise BittrueError(f"transformers has no {config.architectures[0]}; give such a module as into=.")
     if folder.file("generation_config.json"):

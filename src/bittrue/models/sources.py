@@ -58,7 +58,7 @@ class Source:
         return ids
 
     def load(self, device: str | None = None, streamed: bool = False) -> Any:
-        """Modules of the caller's own, with their states if the model is quantised. The weights must stay as they are."""
+        """Modules of the caller's own, with any states that they have. The weights must stay as they are."""
         raise NotImplementedError
 
 

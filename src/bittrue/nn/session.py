@@ -83,8 +83,8 @@ class Session:
         if (found := self.folded.get(id(argument))) is None:
             return argument
         derived = {} if torch.is_grad_enabled() else self.codes.of(argument)
-        if (value := derived.get(found[1])) is None:
-            value = derived[found[1]] = transformed(argument, found[1], "parameter")
+        if (value := derived.get(key := tuple(map(id, found[1])))) is None:
+            value = derived[key] = transformed(argument, found[1], "parameter")
         return value
 
     def settle(self) -> None:
@@ -94,7 +94,7 @@ class Session:
         self.codes.released, plan = [], self.owner.plan
         names = list(dict.fromkeys(state.name for state in states))
         rules = {name: plan.rule(name, plan.structure.role(name)) or WIDE for name in names}
-        plain = {"prune": None, "fit": None, "distil": None}
+        plain: dict[str, Any] = {"prune": None, "fit": None, "distil": None}
         self.owner.plan = plan.amended({name: Rule(**vars(rule) | plain) for name, rule in rules.items()})
         more = f" and {len(names) - 1} more layers" * (len(names) > 1)
         warn(

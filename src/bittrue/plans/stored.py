@@ -132,7 +132,7 @@ def _rule_list(rules: Mapping[str, Rule]) -> list[dict[str, Any]]:
 
 
 def _listed_rules(entries: list[Table]) -> dict[str, Rule]:
-    found = {}
+    found: dict[str, Rule] = {}
     for entry in entries:
         (rule,) = rules_from(entry["rule"], Definitions({}))
         found |= dict.fromkeys(entry["layers"], AffineRule(**vars(rule)) if entry.get("zero_points") else rule)

@@ -5,7 +5,7 @@ Every row is made this way, so it cannot matter which process ran a window, or w
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bittrue.base.errors import BittrueError
@@ -117,4 +117,4 @@ def _estimate(plan: Plan) -> Speed | NoEstimate | None:
 
 
 def _from_json(table: dict[str, Any]) -> Speed | NoEstimate:
-    return NoEstimate(**table) if "refusal" in table else Speed(**table | {"notes": tuple(table["notes"])})
+    return NoEstimate(**table) if "refusal" in table else replace(Speed(**table), notes=tuple(table["notes"]))

@@ -90,9 +90,10 @@ def attributes(folder: Path) -> dict[str, list[str]]:
     with bt.emulate(model := _layers(), "te_fp8_current", gpu="h100", health=1) as run:
         model(_numbers(32, 64)).sum().backward()
     formats = bt.FloatFormat(4, 3), bt.IntFormat(4), bt.LogFormat(4), bt.Codebook((0, 1))
-    documented = [(run, _RUN), *((fmt, _FORMAT) for fmt in formats), (bt.datapath("h100", "fp16"), "evidence source")]
+    documented = [*((fmt, _FORMAT) for fmt in formats), (bt.datapath("h100", "fp16"), "evidence source")]
     documented += [(bt.quantize([[1.0]], "fp8"), _QUANTIZED), (bt.sparsify(np.zeros((16, 64), np.float16)), _SPARSE)]
     found = {type(each).__name__: [n for n in listed.split() if hasattr(each, n)] for each, listed in documented}
+    found["Run"] = [name for name in _RUN.split() if hasattr(run, name)]
     job, sizes = {"model": str(folder / "model"), "gpu": "h100", "recipe": "fp8"}, {"input_len": 64, "output_len": 8}
     results = {
         "run.health": run.health[0],

@@ -34,4 +34,4 @@ def _pruned(bundle: Bundle, matrices: list[Tensor], part: int) -> Sequence[Tenso
             panel[j] *= keep[j % group]
             panel[j + 1 :].addr_(within[j, j + 1 :], errors[j], alpha=-1)
         columns[start + _PANEL :].addmm_(upper[start : start + _PANEL, start + _PANEL :].T, errors, alpha=-1)
-    return columns.T.contiguous().split([len(matrix) for matrix in matrices])
+    return torch.split(columns.T.contiguous(), [len(matrix) for matrix in matrices])

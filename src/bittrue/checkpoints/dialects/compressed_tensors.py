@@ -15,9 +15,9 @@ from bittrue.checkpoints.dialects.dialect import Tensors, Written
 from bittrue.checkpoints.dialects.holding import Formats, check_plan, formats_of
 from bittrue.checkpoints.dialects.matrices import Parts, amax_behind, tensor_scale
 from bittrue.checkpoints.dialects.packing import pack_words
-from bittrue.checkpoints.dialects.scaled import Scaled
+from bittrue.checkpoints.dialects.scaled import Scaled, scheme_of
 from bittrue.formats import elements as el
-from bittrue.formats.schemes import SCHEMES, Encoding, get_scheme
+from bittrue.formats.schemes import SCHEMES, Encoding
 from bittrue.nn.state.layer import LayerState, WeightState
 from bittrue.plans.configs.arguments import arguments_for, format_for
 from bittrue.plans.decision import AffineRule
@@ -36,7 +36,7 @@ class CompressedTensors(Scaled):
         check_plan(plan)
 
     def matrix(self, parts: Parts, rule: Rule, noted: Mapping[str, Any]) -> WeightState:
-        scheme, multiplier, amax = get_scheme(rule.weights), None, None
+        scheme, multiplier, amax = scheme_of(rule.weights), None, None
         if scheme.global_scale:
             multiplier = _multiplier(parts.number("weight_global_scale"), noted.get("weight_multiplier"))
         weight = parts.affine(parts.matrix(scheme, multiplier=multiplier), not isinstance(rule, AffineRule))
@@ -45,7 +45,7 @@ class CompressedTensors(Scaled):
                 "its weights have zero points or reordered groups, which need wide activations; give one."
             )
         if rule.static:
-            if (activations := get_scheme(rule.activations)).global_scale:
+            if (activations := scheme_of(rule.activations)).global_scale:
                 scale = _multiplier(parts.number("input_global_scale"), noted.get("input_multiplier"))
             else:
                 scale = parts.number("input_scale")
@@ -76,8 +76,8 @@ class CompressedTensors(Scaled):
         shards.write_tensors(folder, layers(), rest.shard_bytes)
         table = _quantization_config(plan, groups, rest)
         shards.write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": table})
-        formats = {name: format_for(*each) for name, each in chosen.items()}
-        return Written(table["format"], formats, {name: each for name, each in noted.items() if each})
+        words = {name: format_for(*each) for name, each in chosen.items()}
+        return Written(table["format"], words, {name: each for name, each in noted.items() if each})
 
 
 def _multiplier(divisor: np.float32, noted: float | None) -> np.float32:

@@ -10,7 +10,7 @@ from bittrue.base.text import understood
 from bittrue.checkpoints.dialects.dialect import Dialect
 from bittrue.checkpoints.dialects.matrices import Parts, amax_behind
 from bittrue.formats import elements as el
-from bittrue.formats.schemes import SCHEMES
+from bittrue.formats.schemes import SCHEMES, Encoding, Scheme
 from bittrue.nn.state.layer import LayerState, WeightState
 from bittrue.plans.plan import Plan
 from bittrue.recipes.recipe import Rule
@@ -40,3 +40,9 @@ class Scaled(Dialect):
         for name in dict.fromkeys(name for name, _ in amax):
             keys, values = (amax.get((name, side), el.E4M3.max) for side in "kv")
             yield name, LayerState(name, cache_amax=(keys, values))
+
+
+def scheme_of(encoding: Encoding | None) -> Scheme:
+    """Of an operand that a quantization_config gives scales."""
+    assert isinstance(encoding, Scheme)
+    return encoding

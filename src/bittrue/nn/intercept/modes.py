@@ -154,8 +154,7 @@ class Interceptor:
         sites, run = self.session.sites, self.session.run
         tensors = [] if compat.is_transforming() else filter(has_address, _tensors(args, kwargs))
         if weight := next(filter(None, (sites.weights.find(x, sites.model) for x in tensors)), None):
-            name = f"{sites.states[weight.module].path}.{weight.key}".lstrip(".")
-            run.escaped[f"{name}, outside any forward: {func.__name__.strip('_')}"] += 1
+            run.escaped[f"{sites.name_of(weight)}, outside any forward: {func.__name__.strip('_')}"] += 1
         else:
             run.native += 1
 

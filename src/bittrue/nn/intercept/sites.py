@@ -57,6 +57,7 @@ class Sites:
         self._modules: list[Module] = []
         self._places: list[tuple[int, int]] = []
         self._sites: dict[Hashable, Site] = {}
+        self._first: dict[int, tuple[Module, str]] = {}  # by a parameter's id: where it is first met
 
     def refresh(self) -> bool:
         """Follow any change to the model, and say whether its modules or its parameters are other ones."""
@@ -72,6 +73,7 @@ class Sites:
         self.narrow = any(each.element_size() == 2 and each.is_floating_point() for each in parameters)
         self.weights.moving = bool(self.group or pager_of(self.model))
         self.weights.index(modules)
+        self._first = {id(each): (m, key) for m in reversed(modules) for key, each in own_parameters(m).items()}
         return True
 
     def _adopt(self) -> None:
@@ -95,6 +97,11 @@ class Sites:
             if not (state.planned or state.weights) and (match := _LORA.fullmatch(state.name)):
                 base = self.states[self.named[match[1]]].weight("weight").transforms if match[1] in self.named else ()
                 state.change("weight", transforms=tuple(Adapted(each, match[2]) for each in base))
+
+    def name_of(self, weight: Weight) -> str:
+        """As `named_parameters` gives it, which is the first of a tied weight's names."""
+        module, key = self._first.get(id(weight.parameter), (weight.module, weight.key))
+        return f"{self.states[module].path}.{key}".lstrip(".")
 
     def forget(self) -> None:
         self._sites = {}

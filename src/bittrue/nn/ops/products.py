@@ -63,11 +63,11 @@ class _Operand:
 
     @property
     def label(self) -> str:
-        weight = self.weight
-        if weight and self.site.role != "conv" and weight.parameter.ndim == 3 and self.site.key != "weight":
-            if self.source.ndim == 2 and weight.is_view:
-                return f"{self.site.label}[{weight.part(self.source, len(weight.parameter))}]"
-        return self.site.label
+        weight, site = self.weight, self.site
+        of_stack = weight and site.role != "conv" and weight.parameter.ndim == 3 and site.key != "weight"
+        if weight and of_stack and self.source.ndim == 2 and weight.is_view:
+            return f"{site.label}[{weight.part(self.source, len(weight.parameter))}]"
+        return site.label
 
     def fixed(self) -> Side | None:
         if not (self.weight and (parts := self.held.codes)):
@@ -191,8 +191,8 @@ def _weight(session: Session, right: _Operand, way: Route, stored: Side | None, 
 
 def _note_size(session: Session, right: _Operand, bits: float) -> None:
     if weight := right.weight:
-        name = f"{right.site.holder.path}.{weight.key}".lstrip(".")
-        session.run.weights[name] = StoredWeight(right.site.role, weight.parameter.numel(), bits)
+        stored = StoredWeight(right.site.role, weight.parameter.numel(), bits)
+        session.run.weights[session.sites.name_of(weight)] = stored
 
 
 def attend(

@@ -65,7 +65,7 @@ def _run(
     device: torch.device,
 ) -> Tensor:
     out = el.get_format(str(dtype).removeprefix("torch."))
-    gpu = session.plan.hardware and session.plan.hardware.gpu
+    gpu = session.plan.hardware.gpu if session.plan.hardware else None
     y, datapath = scaled_product(*sides, gpu, bias, scale_result, out, fast_accum, Order())
     session.run.count(datapath)
     result: Tensor = restore(y, device)

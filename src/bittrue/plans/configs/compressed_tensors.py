@@ -39,7 +39,7 @@ class CompressedTensors(Config):
         """A name comes before a pattern, and a pattern before a class."""
         targets = (*self._named(name), *["Embedding"] * ("embed" in name), "Linear")
         found = next((self._targets[target] for target in targets if target in self._targets), None)
-        if found and found.static and (noted := self.noted.get(name, {}).get("input_scale_rule")):
+        if found and found.activations and found.static and (noted := self.noted.get(name, {}).get("input_scale_rule")):
             found = replace(found, activations=get_scheme(found.activations).varied(scale_rule=noted))
         return None if self.ignores(name) else found
 
@@ -57,7 +57,7 @@ def cache_format(table: dict[str, Any] | None) -> Format | None:
 
 
 def _rule(table: dict[str, Any]) -> Rule:
-    weights, inputs = table.get("weights"), table.get("input_activations")
+    weights, inputs = table.get("weights"), table.get("input_activations") or {}
     if not weights or table.get("output_activations"):
         raise unknown("group for", table["targets"], "quantised weights and wide outputs in every group")
     scheme, symmetric = scheme_from(weights), weights.get("symmetric", True)

@@ -59,11 +59,9 @@ def walk(model: Any) -> Structure:
         layers[place.name] = Layer(place.name, role, tuple(matrices), fused_with(place.name, names), kind)
     tensors = {id(each): each for each in model.state_dict(keep_vars=True).values() if hasattr(each, "numel")}
     others = sum(each.numel() for key, each in tensors.items() if key in tables or key not in own)
-    config = getattr(model, "config", None)
+    table = getattr(getattr(model, "config", None), "to_dict", lambda: None)()
     attention = tuple(dict.fromkeys(place.name for place in found if _attends(place)))
-    return Structure(
-        layers, attention, others, modules, config=config.to_dict() if hasattr(config, "to_dict") else None
-    )
+    return Structure(layers, attention, others, modules, config=table)
 
 
 def _matrices(place: Place) -> Iterator[tuple[str, Any]]:
@@ -71,9 +69,8 @@ def _matrices(place: Place) -> Iterator[tuple[str, Any]]:
     module, kinds = place.module, _kinds(place.module)
     if "Embedding" in kinds or "ParametrizationList" in kinds or any("Norm" in kind for kind in kinds):
         return
-    if hasattr(module, "parametrizations") and "weight" in module.parametrizations:
-        if (computed := module.weight.detach()).ndim > 1:
-            yield "weight", computed
+    if "weight" in getattr(module, "parametrizations", ()) and (computed := module.weight.detach()).ndim > 1:
+        yield "weight", computed
     for key, weight in module.named_parameters(recurse=False):
         if weight.ndim > 1 and _MATRIX.search(key) and not _TABLE.search(key):
             yield key, weight

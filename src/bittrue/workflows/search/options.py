@@ -14,7 +14,7 @@ from bittrue.cost.serving.summary import INPUT_LEN, OUTPUT_LEN
 from bittrue.formats.schemes import Scheme
 from bittrue.plans.decision import Decision, decision_for
 from bittrue.plans.plan import Plan
-from bittrue.plans.routes import LackingError
+from bittrue.plans.routes import LackingError, Route
 from bittrue.plans.structure.layers import Matrix, Structure
 from bittrue.plans.units import Hardware
 from bittrue.recipes.files import RecipeLike, get_recipe
@@ -42,22 +42,25 @@ class Group:
 def candidates(gpu: Hardware, given: list[RecipeLike] | None) -> dict[str, Recipe]:
     """By default 16, 8 and 4 bits, with activations as narrow as the weights where the GPU can multiply those."""
 
-    def runs(recipe: RecipeLike) -> bool:
+    def way(recipe: RecipeLike) -> Route | None:
         try:
-            return bool(decision_for(get_recipe(recipe).rules[0], gpu, gpu.usual_dtype))
+            return decision_for(get_recipe(recipe).rules[0], gpu, gpu.usual_dtype).forward
         except LackingError:
-            return False
+            return None
 
-    eight = next(filter(runs, ("fp8_row", "int8", "w8a16")))
-    usual = [gpu.usual_dtype.name, eight, *(["nvfp4"] if runs("nvfp4") else ["w4a16", "nvfp4a16"])]
-    recipes = {}
+    def is_known(recipe: str) -> bool:
+        return (found := way(recipe)) is not None and not found.stand_in
+
+    eight = next(filter(is_known, ("fp8_row", "int8", "w8a16")))
+    usual = [gpu.usual_dtype.name, eight, *(["nvfp4"] if is_known("nvfp4") else ["w4a16", "nvfp4a16"])]
+    recipes: dict[str, Recipe] = {}
     for name in given or usual:
         recipe = get_recipe(name)
         if recipe.kv_cache or [(rule.match, rule.ops, rule.sparsity) for rule in recipe.rules] != [("*", None, None)]:
             raise BittrueError(
                 f"A plan cannot give {name} to one layer; name dense recipes, such as fp8 or nvfp4+gptq."
             )
-        if not runs(recipe):
+        if not way(recipe):
             raise BittrueError(f"{gpu} has no instruction for {recipe.name}; choose from {', '.join(usual)}.")
         if recipes.setdefault(recipe.name, recipe) != recipe:
             raise BittrueError(f"Two of the recipes are named {recipe.name}; rename one.")

@@ -15,6 +15,7 @@ from bittrue.base.results import UNLISTED, Record, Result, digest
 from bittrue.calibration.driver import Progress, silent
 from bittrue.calibration.sensitivity import Meter, Sensitivity
 from bittrue.cost.plans import priceable
+from bittrue.formats import elements as el
 from bittrue.models.calibrating import calibration_batches, ids_of
 from bittrue.models.copies import twin_of
 from bittrue.models.hub import check_plain
@@ -189,7 +190,7 @@ def _survey(
     def compute(mine: set[str]) -> Iterator[tuple[str, Outcome]]:
         model = source.load(work.placement.device)
         model = (twin_of(model).float() if source.resident else model).requires_grad_(False)
-        meter, done = Meter(model, structure, {name: plan.on(None) for name, plan in plans.items()}), 0
+        meter, done = Meter(model, structure, {name: plan.on(None, dtype=el.FP32) for name, plan in plans.items()}), 0
         start = {"input_ids": batches[0]["input_ids"][:, :2].to(model.device), "use_cache": False}
         vocabulary = model(**start).logits.shape[-1] if len(mine) < len(keys) else 0
         for key, batch, ids in zip(keys, batches, windows, strict=True):
