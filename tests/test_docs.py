@@ -10,7 +10,7 @@ from bittrue.hardware.devices import real_gpu
 from bittrue.recipes.files import get_recipe
 from tests.support.places import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(language):

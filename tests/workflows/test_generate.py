@@ -101,4 +101,4 @@ def test_the_example_of_an_own_loop(folder, capsys):
     assert 0 < abs(fp8 - original) < abs(nvfp4 - original)
     assert all(line.endswith(" 0 escaped") and " 0 products" not in line for line in lines[1:])
     body = textwrap.dedent(inspect.getsource(example["main"]).partition("\n")[2])
-    assert body in (ROOT / "docs" / "generate.md").read_text(encoding="utf-8")
+    assert body in (ROOT / "docs" / "reference" / "generate.md").read_text(encoding="utf-8")

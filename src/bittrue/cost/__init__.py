@@ -1,4 +1,4 @@
-"""Estimates of time, memory, energy and area. docs/cost.md describes them. Nothing here needs torch."""
+"""Estimates of time, memory, energy and area. docs/reference/cost.md describes them. Nothing here needs torch."""
 
 from bittrue.cost.estimate import Estimates
 from bittrue.cost.operators.attention import attention

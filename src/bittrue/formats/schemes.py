@@ -10,7 +10,7 @@ from bittrue.formats import tables
 from bittrue.formats.elements import FloatFormat, Format, IntFormat
 from bittrue.formats.tables import Codebook, TableFormat
 
-# docs/formats.md has the formula of each rule.
+# docs/reference/formats.md has the formula of each rule.
 _POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
 _GLOBAL_RULES = ("torchao", "modelopt", "te", "compressed_tensors")
 TE_RULES = ("te", "te_pow2")  # for float32 scales

@@ -1,4 +1,4 @@
-"""Recipes by name, or from a TOML file. docs/recipes.md describes the format."""
+"""Recipes by name, or from a TOML file. docs/reference/recipes.md describes the format."""
 
 from dataclasses import fields, replace
 from pathlib import Path

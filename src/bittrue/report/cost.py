@@ -184,4 +184,4 @@ def print_chip(data: Row) -> None:
     lines = [(name, _marked(r, name)) for name in FIGURES if name != "tflops"]
     lines += [(f"tflops.{unit}", _marked(r, unit)) for unit in r["tflops"]]
     print_table((r["name"], f">{r['architecture']}{' (announced)' * r['announced']}"), lines)
-    say(f"\n?: unverified. Source: {r['source']}{'' if r['base'] else ' in docs/cost-model.md'}.", "dim")
+    say(f"\n?: unverified. Source: {r['source']}{'' if r['base'] else ' in docs/reference/cost-model.md'}.", "dim")

@@ -20,7 +20,7 @@ LEAST_FLOOR = -600  # below the exponent of every product, and far inside float6
 
 @dataclass(frozen=True)
 class Datapath:
-    """One step of a dot product, d = c + sum(a[k] * b[k]). docs/arithmetic.md gives the rule for each kind.
+    """One step of a dot product, d = c + sum(a[k] * b[k]). docs/reference/arithmetic.md gives the rule for each kind.
 
     Only the built-in records carry evidence: a copy made by `dataclasses.replace` is "assumed".
 

@@ -1,4 +1,4 @@
-"""Each architecture's matrix instructions, fastest first. docs/arithmetic.md lists the sources by number."""
+"""Each architecture's matrix instructions, fastest first. docs/reference/arithmetic.md lists the sources by number."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""The figures that decide a GPU's speed. docs/cost-model.md lists the sources by number."""
+"""The figures that decide a GPU's speed. docs/reference/cost-model.md lists the sources by number."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
