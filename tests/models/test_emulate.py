@@ -262,3 +262,25 @@ def test_generation_on_another_thread():
         thread.start()
         thread.join()
     assert (run.emulated, run.escaped) == (3 * 19, {})
+
+
+def test_a_product_outside_any_forward_is_counted():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with pytest.warns(bt.BittrueWarning, match="weight, outside any forward"), bt.emulate(model, gpu="h100") as run:
+        _ = model(x) @ model.weight @ x.T
+    assert (run.emulated, run.escaped.total(), run.native) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacfwd])
+def test_function_transforms_are_refused(transform):
+    model = nn.Linear(4, 4)
+    with bt.emulate(model, gpu="h100"), pytest.raises(bt.BittrueError, match=r"torch\.func"):
+        transform(lambda x: model(x).sum())(torch.randn(3, 4))
+
+
+def test_a_run_can_be_pickled():
+    model = nn.Linear(32, 32)
+    with bt.emulate(model, "te_fp8_delayed", gpu="h100", health=1) as run:
+        model(torch.randn(16, 32)).sum().backward()
+    again = pickle.loads(pickle.dumps(run))
+    assert (again, again.health, again.state_dict()) == (run, run.health, run.state_dict())

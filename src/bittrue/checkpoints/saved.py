@@ -1,6 +1,8 @@
 """The format of `qm.save`: every tensor as the model holds it, and each layer's state. docs/api.md has its version."""
 
+import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -52,7 +54,13 @@ def write_saved(snapshot: Snapshot, folder: Path, origin: Origin) -> None:
                 states[name] = table
                 yield packer.tensors
 
-    shards.write_tensors(folder, layers(), shards.SHARD_BYTES, WEIGHTS)
+    sums: list[int] = []
+
+    def summed(group: dict[str, Tensor]) -> dict[str, Tensor]:
+        sums.append(_checksum(group))
+        return group
+
+    shards.write_tensors(folder, map(summed, layers()), shards.SHARD_BYTES, WEIGHTS)
     record = {"version": VERSION, "bittrue": __version__, **saved_record(snapshot.plan, folder)}
     record |= {"expanded": origin.expanded, "training": snapshot.session.run.training.state_dict()}
     if is_pretrained(model):
@@ -61,7 +69,17 @@ def write_saved(snapshot: Snapshot, folder: Path, origin: Origin) -> None:
     origin.write(folder)
     if origin.unused:
         shards.write_tensors(folder, ({key: each.read()} for key, each in origin.unused.items()), math.inf, UNUSED)
-    shards.write_json(folder / SAVED, record | {"tensors": tensors, "states": states})
+    record |= {"tensors": tensors, "states": states}
+    shards.write_json(folder / SAVED, record | {"checksum": sum(sums) + _record_checksum(record)})
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    octets = ((key, each.cpu().contiguous().view(-1).view(torch.uint8).numpy()) for key, each in tensors.items())
+    return sum(zlib.crc32(values.data, zlib.crc32(key.encode())) for key, values in octets)
+
+
+def _record_checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({**record, "checksum": 0}, sort_keys=True).encode())
 
 
 def _state_table(name: str, state: LayerState, packer: "_Packer") -> dict[str, Any]:
@@ -140,6 +158,11 @@ def _checked(found: Any) -> Any:
 def restore(model: Module, record: Mapping[str, Any], folder: Path) -> dict[str, LayerState]:
     """Put the saved tensors in the place of the model's own. Gives the states, by the paths of its modules."""
     tensors, slots, listed = shards.read_tensors(folder, WEIGHTS), slots_of(model), record["tensors"]
+    if _checksum(tensors) + _record_checksum(record) != record["checksum"]:  # Codes and weights might disagree.
+        raise BittrueError(
+            f"{SAVED} or its tensors have been edited or damaged. Fetch them again; to change a saved model, load it, "
+            "change it and save it."
+        )
     if odd := sorted(slots.keys() ^ listed.keys()):
         side = "the module has no place for it" if odd[0] in listed else "it was not saved"
         raise BittrueError(

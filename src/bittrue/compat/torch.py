@@ -22,6 +22,7 @@ Binder = Callable[[Callable[..., Any]], Callable[..., Any]]  # makes a function 
 DispatchMode = TorchDispatchMode
 _CHECKPOINTS = (checkpoint, "_checkpoint_without_reentrant_generator"), (checkpoint.CheckpointFunction, "apply")
 _HOOKS = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
+_FSDP_ATTRIBUTES = ("__composable", "_fsdp", "_is_fsdp")
 _binders: list[Binder] = []
 _lock, _undo = threading.Lock(), ExitStack()
 
@@ -111,23 +112,28 @@ def is_fully_sharded(module: Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
-def sharding_group(module: Module) -> Any:
-    """The ranks that share this module's parameters under FSDP2, if it has any of its own."""
-    state = module._get_fsdp_state()  # type: ignore[operator]
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    mesh = groups[0] and groups[0].mesh_info.mesh
-    return mesh and (mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)
+def sharding_group(modules: list[Module]) -> Any:
+    """The ranks that FSDP2 has sharded these modules over, if it has. One that encloses them is taken to span all."""
+    for state in (module._get_fsdp_state() for module in modules if is_fully_sharded(module)):  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if mesh := groups[0] and groups[0].mesh_info.mesh:
+            return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+    return dist.group.WORLD if "_is_fsdp_managed_module" in vars(modules[0]) else None
 
 
-def unsharded_parts(module: Module) -> tuple[Module, dict[str, Any]]:
-    """FSDP2 refuses to copy a module. This gives an empty one of its plain class, and the attributes to copy."""
-    module.reshard()  # type: ignore[operator]
-    own = {
-        key: value for key, value in vars(module).items() if not key.startswith(("__composable", "_fsdp", "_is_fsdp"))
-    }
-    for key in (f"_{kind}_hooks" for kind in _HOOKS):
-        own[key] = type(own[key])((number, hook) for number, hook in own[key].items() if not _is_fsdp_hook(hook))
-    return object.__new__(type(module).__bases__[-1]), own
+def unsharded_parts(model: Module) -> dict[Module, tuple[Module, dict[str, Any]]]:
+    """FSDP2 refuses to copy a module. For each that it holds: an empty, plain one, and the attributes to copy."""
+    found = {}
+    for module in model.modules():
+        if is_fully_sharded(module):
+            module.reshard()  # type: ignore[operator]
+        elif "_is_fsdp_managed_module" not in vars(module):
+            continue
+        own = {key: each for key, each in vars(module).items() if not key.startswith(_FSDP_ATTRIBUTES)}
+        for key in (f"_{kind}_hooks" for kind in _HOOKS):
+            own[key] = type(own[key])((number, hook) for number, hook in own[key].items() if not _is_fsdp_hook(hook))
+        found[module] = object.__new__(type(module).__bases__[-1] if is_fully_sharded(module) else type(module)), own
+    return found
 
 
 def _is_fsdp_hook(hook: Any) -> bool:

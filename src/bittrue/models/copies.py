@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from bittrue.base.errors import BittrueError
-from bittrue.compat.torch import gathered, is_fully_sharded, is_sharded, unsharded_parts
+from bittrue.compat.torch import gathered, is_sharded, unsharded_parts
 from bittrue.nn.state.layer import LayerState, state_of
 
 
@@ -23,7 +23,7 @@ def states_by_path(model: Module, find: Callable[[Module], LayerState | None]) -
 
 def twin_of(model: Module, sharing: bool = False) -> Any:
     """With `sharing`, it has the very same tensors. A sharded model is gathered, so every rank must ask."""
-    sharded = {module: unsharded_parts(module) for module in model.modules() if is_fully_sharded(module)}
+    sharded = unsharded_parts(model)
     memo: dict[int, Any] = {id(module): empty for module, (empty, _) in sharded.items()}
     memo |= {id(state): None for module in model.modules() if (state := state_of(module))}
     with torch.inference_mode(False):

@@ -6,7 +6,7 @@ that is depends on the architecture, so each likely one is tried, and kept only 
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch.nn import Module
 
 from bittrue.calibration.block import Block, Group, Layer, Update
 from bittrue.compat.torch import own_parameters
-from bittrue.nn.state.transforms import Rescale
+from bittrue.formats.schemes import Scheme
+from bittrue.nn.state.transforms import Rescale, held_in
 
 _RANGE = 1e-4  # no channel counts as smaller than this share of the largest
 Pool = Callable[[Tensor], Tensor]  # from a size for each channel to sizes that can be folded
@@ -31,8 +32,8 @@ class Smoothing:
             plain = all(layer.parts == 1 and layer.role != "conv" for layer in group.layers)
             if plain and (producer := _find_producer(block, group)):
                 weights, x = [layer.matrices()[0] for layer in group.layers], torch.cat(group.inputs[0])
-                factors = self.factors(group.layers, weights, x, producer.pooled)
-                yield from (*_multiplied(group, factors), *producer.divided(factors))
+                factors = producer.exact(self.factors(group.layers, weights, x, producer.pooled))
+                yield from map(_as_held, (*_multiplied(group, factors), *producer.divided(factors)))
 
 
 def centred(factors: Tensor) -> Tensor:
@@ -56,6 +57,15 @@ class _Producer:
         if own_parameters(self.module).get("bias") is not None:
             yield Update((self.module, "bias"), Rescale(each, divides=True))
 
+    def exact(self, factors: Tensor) -> Tensor:
+        """The nearest factors that leave a norm's weights on the grid of its dtype, so rounding costs nothing."""
+        if self.layer:
+            return factors
+        weight = self.module.get_parameter("weight").detach().cpu()
+        held = Rescale(factors, True, -1, self.offset, held_in(weight)).apply(weight.float(), "parameter")
+        found = (weight.float() + self.offset) / (held + self.offset)
+        return found.where(found.isfinite() & (found > 0), factors)
+
     def pooled(self, sizes: Tensor) -> Tensor:
         """Channels with one source must have one factor, so each takes the largest size among them."""
         largest = sizes.new_zeros(int(self.channels.max()) + 1).scatter_reduce_(0, self.channels, sizes, "amax")
@@ -64,6 +74,16 @@ class _Producer:
 
 def _multiplied(group: Group, factors: Tensor) -> list[Update]:
     return [Update(layer, Rescale(factors)) for layer in group.layers]
+
+
+def _as_held(update: Update) -> Update:
+    """What stays wide keeps its 16 bits, as it will in a server."""
+    target = update.target
+    if isinstance(target, Layer) and isinstance(target.decision.weights, Scheme):
+        return update
+    parameter = target.weight.parameter if isinstance(target, Layer) else target[0].get_parameter(target[1])
+    assert isinstance(update.transform, Rescale)
+    return replace(update, transform=replace(update.transform, held_in=held_in(parameter)))
 
 
 def _find_producer(block: Block, group: Group) -> _Producer | None:

@@ -67,8 +67,8 @@ class Interceptor:
         self._wrapped = self.session.sites.states
         for module in self._wrapped:
             own = vars(module)
-            if hasattr(module, "forward") and not _is_ours(own.get("forward"), self.session.owner):
-                ours = _Forward(self.session.owner, module, module.forward)  # A scripted container has none.
+            if _has_forward(module) and not _is_ours(own.get("forward"), self.session.owner):
+                ours = _Forward(self.session.owner, module, module.forward)
                 self._undo.callback(_restore, own, ours, own.get("forward"))
                 own["forward"] = ours
 
@@ -178,6 +178,11 @@ def _restore(own: dict[str, Any], ours: object, before: object) -> None:
     if own.get("forward") is ours:
         own.pop("forward")
         own.update({"forward": before} if before else {})
+
+
+def _has_forward(module: Module) -> bool:
+    """A container has none, or only the one that raises."""
+    return hasattr(module, "forward") and getattr(module.forward, "__func__", None) is not Module.forward
 
 
 def _is_ours(forward: object, owner: Owner) -> bool:

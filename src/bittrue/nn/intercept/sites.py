@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from bittrue.compat.torch import is_fully_sharded, own_parameters, sharding_group
+from bittrue.compat.torch import own_parameters, sharding_group
 from bittrue.nn.intercept.weights import Weight, Weights, has_address
 from bittrue.nn.state.layer import ATTRIBUTE, LayerState, Owner, state_of
 from bittrue.nn.state.paging import pager_of
@@ -68,7 +68,7 @@ class Sites:
             return False
         if modules != self._modules:
             self._adopt()
-        self.group = next(filter(None, map(sharding_group, filter(is_fully_sharded, modules))), None)
+        self.group = sharding_group(modules)
         self._modules, self._places = modules, found
         self.narrow = any(each.element_size() == 2 and each.is_floating_point() for each in parameters)
         self.weights.moving = bool(self.group or pager_of(self.model))

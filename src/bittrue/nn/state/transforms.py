@@ -29,6 +29,7 @@ class Rescale:
     divides: bool = False
     axis: int = -1
     offset: float = 0.0  # Gemma's norms multiply by 1 + weight
+    held_in: str = "float32"  # The result is rounded to this dtype, as a checkpoint will hold it.
 
     def apply(self, operand: Tensor, role: str) -> Tensor:
         if role in ("activations", "lora_A" if self.divides else "lora_B"):
@@ -36,10 +37,18 @@ class Rescale:
         moved = operand.to(torch.promote_types(operand.dtype, torch.float32)).movedim(self.axis, -1)
         factors = self.factors.to(operand.device)
         scaled = (moved + self.offset) / factors - self.offset if self.divides else moved * factors
+        if self.held_in != "float32" and not role.startswith("lora"):
+            scaled = scaled.to(getattr(torch, self.held_in))
         return scaled.movedim(-1, self.axis).to(operand.dtype)
 
 
 TRANSFORMS = Registry[type[Transform]]("transforms", "transform", {"rescale": Rescale})
+
+
+def held_in(parameter: Tensor) -> str:
+    """The narrowest dtype that holds its values."""
+    halves = ("bfloat16", "float16")
+    return next((name for name in halves if (parameter.to(getattr(torch, name)) == parameter).all()), "float32")
 
 
 def transformed(operand: Tensor, transforms: Iterable[Transform], role: str) -> Tensor:
