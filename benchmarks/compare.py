@@ -10,22 +10,18 @@ from collections import Counter
 import torch
 from timing import begin
 
-from bittrue.cli.model_options import working
-from bittrue.models.sources import Source, inputs_for, quieten
-from bittrue.recipes.files import get_recipe
-from bittrue.workflows.comparison import WINDOW, Sample, compare
-from bittrue.workflows.lineup import candidates_for
-from bittrue.workflows.runs.workers import together
+import bittrue as bt
+from bittrue.models.hub import quieten
+from bittrue.workflows.comparison import WINDOW
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+RECIPES, GPUS = ("nvfp4", "fp8"), ("b200", "ideal")
 
 
 def seconds_of_each() -> Counter[str]:
     """A native pass is timed before each of the others, so that a busy spell slows both."""
-    source, spent = Source(MODEL, False), Counter[str]()
-    model, running = source.load(), ("", 0.0)
-    candidates = candidates_for(source, [get_recipe("nvfp4"), get_recipe("fp8")], ["b200", "ideal"], None)
-    names = set(map(str, candidates))
+    model, spent, running = bt.load(MODEL), Counter[str](), ("", 0.0)
+    names = {f"{recipe} on {gpu}" for recipe in RECIPES for gpu in GPUS}
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)  # It is called within a recipe's autocast.
@@ -35,12 +31,11 @@ def seconds_of_each() -> Counter[str]:
         if running[0] in names:
             spent[running[0]] += now - running[1]
         if what in names:
-            model(**inputs_for(model, list(range(WINDOW))))
+            model(torch.arange(WINDOW)[None], use_cache=False)
             spent[f"beside {what}"] += time.perf_counter() - now
         running = what, time.perf_counter()
 
-    with together() as team, working(team, "cpu", stream=False, stored=False) as work:
-        compare(source, candidates, Sample(), work, progress)
+    bt.compare(MODEL, RECIPES, gpu=GPUS, stream=False, store=False, progress=progress)
     return spent
 
 

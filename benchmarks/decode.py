@@ -17,12 +17,7 @@ import torch
 from timing import begin, seconds
 
 import bittrue as bt
-from bittrue.models.memory import Placement
-from bittrue.models.sources import Source, quieten
-from bittrue.recipes.files import get_recipe
-from bittrue.tasks.data.text import CALIBRATION
-from bittrue.workflows.generation import generate
-from bittrue.workflows.lineup import Lineup, candidates_for
+from bittrue.models.hub import quieten
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M", 24
 
@@ -51,18 +46,16 @@ def many_rows(m: int = 512, k: int = 4096, n: int = 4096) -> None:
 def tokens_per_second() -> dict[str, float]:
     """Of `bittrue generate`, from the median time between its tokens."""
     quieten()
-    source, stamps = Source(MODEL, False), {}
-    recipes = [get_recipe(name) for name in ("w4a16", "nvfp4a16", "nvfp4")]
-    lineup = Lineup(source, candidates_for(source, recipes, ["ideal"], None), None)
+    recipes, stamps = ("w4a16", "nvfp4a16", "nvfp4"), {}
 
     def progress(what: str, done: int, total: int) -> None:
         stamps.setdefault(what, []).append(time.perf_counter())
 
-    generate(lineup, "The capital of France is", False, TOKENS, CALIBRATION, progress, Placement.chosen("cpu", False))
-    names = "float32", *map(str, lineup.candidates)
+    bt.generate(MODEL, recipes, prompt="The capital of France is", gpu="ideal", tokens=TOKENS, progress=progress)
+    names = "float32", *(f"{recipe} on ideal" for recipe in recipes)
     rates = {name: 1 / float(np.median(np.diff(stamps[name]))) for name in names}
     if shutil.which("llama-bench") and shutil.which("llama-quantize"):
-        rates["llama.cpp Q4_0"] = with_llama_cpp(lineup.original)
+        rates["llama.cpp Q4_0"] = with_llama_cpp(bt.load(MODEL))
     else:
         print("\nllama.cpp is not on the path, so it is left out.")
     return rates

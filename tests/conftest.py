@@ -13,7 +13,9 @@ from tests.support.places import SHARED
 @pytest.fixture
 def shared():
     if not (SHARED / "captures").is_dir():
-        pytest.skip("needs the hardware captures in ../shared, which are other people's data and are not shipped")
+        pytest.skip(
+            "needs other people's captures, which are not shipped; BITTRUE_CAPTURES names their folder"
+        )
     return SHARED
 
 

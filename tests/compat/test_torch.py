@@ -83,7 +83,9 @@ def test_an_action_runs_when_the_backward_pass_ends():
 def test_a_plain_module_is_neither_parallel_nor_sharded():
     """tests/contracts/test_ownership.py has ones that are."""
     model = nn.Linear(2, 2)
-    assert not (compat.parallel_group() or compat.sharding_group([model]) or compat.unsharded_parts(model))
+    assert not (compat.parallel_group())
+    assert not (compat.sharding_group([model]))
+    assert not (compat.unsharded_parts(model))
     assert compat.gathered(model.weight) is model.weight
 
 

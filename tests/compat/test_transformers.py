@@ -35,7 +35,8 @@ def test_an_unfilled_model_draws_no_random_numbers():
 
 def test_implementations_are_restored_unless_they_would_be_fetched():
     eager, model = tiny("Mixtral", attn_implementation="eager", experts_implementation="eager"), tiny("Mixtral")
-    assert compat.implementations(model) != (wanted := compat.implementations(eager))
+    wanted = compat.implementations(eager)
+    assert compat.implementations(model) != wanted
     compat.set_implementations(model, wanted)
     compat.set_implementations(model, {"attention": {"": "someone/kernel"}})
     assert compat.implementations(model) == wanted == {"attention": {"": "eager"}, "experts": {"": "eager"}}

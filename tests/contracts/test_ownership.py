@@ -1,4 +1,4 @@
-"""A layer's codes and scales belong to its module, and follow its weight by whatever route that changes or is wrapped."""
+"""A layer's codes and scales belong to its module, and follow its weight however that changes or is wrapped."""
 
 import copy
 import io

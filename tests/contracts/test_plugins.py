@@ -168,7 +168,8 @@ def test_a_dialect(name, run, folder, tmp_path):
             found.export(tmp_path, format=name)
         return
     run("export", folder, "--recipe", "mxfp4a16+gptq", "--format", name, "-o", tmp_path)
-    assert (again := bt.load(tmp_path, gpu="b200")).plan.digest == found.plan.digest
+    again = bt.load(tmp_path, gpu="b200")
+    assert again.plan.digest == found.plan.digest
     assert_same_bits(again(IDS).logits, found(IDS).logits)
     assert json.loads(run("compare", tmp_path, *QUICK))["rows"][0]["plan"] == found.plan.digest
     with pytest.raises(bt.BittrueError):
@@ -201,3 +202,15 @@ def test_an_observer_sees_each_product_before_rounding_and_changes_nothing():
 def test_an_unknown_name_is_refused(call, words):
     with pytest.raises(bt.BittrueError, match=words):
         call()
+
+
+def test_no_result_of_a_plugin_is_stored(register, folder):
+    class Scaling:
+        def run(self, block):
+            return (plugins.Update(layer, values=[factor * layer.matrices()[0]]) for layer in block.layers)
+
+    register(plugins.methods, "scaling", plugins.MethodEntry("fit", Scaling))
+    found = []
+    for factor in (1, 0.1):  # noqa: B007
+        found += bt.compare(folder, "mxfp8+scaling", gpu="ideal", tokens=32).rows
+    assert found[1].kl > 10 * found[0].kl

@@ -47,7 +47,8 @@ def test_any_pretrained_model_is_saved_with_its_configuration(name, tmp_path):
     model, x = build(name)
     recipe = bt.Recipe("all", [bt.Rule("int8", "int8", ops=("linear", "conv", "head"))])
     (found := bt.quantize_model(model, recipe, gpu="a100")).save(tmp_path)
-    assert (again := bt.load(tmp_path)).plan == found.plan
+    again = bt.load(tmp_path)
+    assert again.plan == found.plan
     assert_same_bits(again(x).logits, found(x).logits)
 
 
@@ -145,3 +146,33 @@ def test_a_block_runs_it_on_another_gpu_and_gives_it_back():
     before = found(IDS).logits
     assert_same_bits(emulated(found, gpu="h100", dtype=None), emulated(tiny(), "fp8", gpu="h100", dtype=None))
     assert_same_bits(found(IDS).logits, before)
+
+
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.Parameter(torch.randn(64, 64))
+
+    def forward(self, x):
+        return x @ self.mixer
+
+    def encode(self, x):
+        return self(x) @ self.mixer.T
+
+
+def test_a_product_in_another_method_is_counted():
+    found = bt.quantize_model(Mixing(), "bf16", gpu="b200")
+    with pytest.warns(bt.BittrueWarning, match="mixer, outside any forward"):
+        found.encode(torch.ones(2, 64))
+    assert (found.run.emulated, found.run.escaped.total()) == (1, 1)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp4"])
+def test_a_weight_with_an_unusual_name_is_not_exported_wide_in_silence(recipe, tmp_path):
+    (model := tiny()).model.layers[0].mlp = Mixing()
+    found = bt.quantize_model(model, recipe, gpu="b200", calibration=[IDS] if recipe == "fp8" else None)
+    if recipe == "mxfp4":
+        with pytest.warns(bt.BittrueWarning, match="mlp.mixer runs quantised"):
+            found(IDS)
+    with pytest.raises(bt.BittrueError, match=r"mlp\.mixer runs quantised"):
+        found.export(tmp_path)

@@ -1,5 +1,6 @@
+import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
-SHARED = ROOT.parent / "shared"
+SHARED = Path(os.environ.get("BITTRUE_CAPTURES") or ROOT.parent / "shared")  # other people's data

@@ -16,7 +16,7 @@ class Registry(Generic[T]):
 
     def __init__(self, kind: str, what: str, built_in: Mapping[str, T | str]) -> None:
         """Entry points are in the group `bittrue.<kind>`. A refusal calls an entry `what`."""
-        self.kind, self._what, self._entries = kind, what, dict(built_in)
+        self.kind, self._what, self._entries, self._built_in = kind, what, dict(built_in), set(built_in)
 
     def register(self, name: str, entry: T | str) -> None:
         if not (isinstance(name, str) and name and "+" not in name):
@@ -34,6 +34,9 @@ class Registry(Generic[T]):
         """The proper spelling. Looking through the installed packages is slow, so a known name does not."""
         known = names.find(name, {each: each for each in self._entries})
         return known or names.find(name, {each: each for each in self._installed})
+
+    def is_built_in(self, name: object) -> bool:
+        return self.find(name) in self._built_in
 
     def choose(self, name: object) -> str:
         if (found := self.find(name)) is None:

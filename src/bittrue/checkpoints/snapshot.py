@@ -68,6 +68,13 @@ class Snapshot:
         structure = replace(found, layers=layers).without(plan.structure.idle.__contains__)
         self.plan = Findings(self.states).settled(replace(plan, structure=structure))[0]
 
+    def unlisted(self) -> set[str]:
+        """The weights that a call or calibration has shown to be quantised, and that the structure lacks."""
+        plan, met = self.plan, ((name, key) for name, state in self.states.items() for key in state.weights)
+        lacking = ((name, key) for name, key in met if not plan.structure.lists(name, key))
+        narrow = {f"{name}.{key}" for name, key in lacking if plan.decide(name, plan.structure.role(name)).quantized}
+        return narrow | self.session.unlisted
+
     def save_configuration(self, folder: Path, **changes: Any) -> None:
         config = copy.deepcopy(self.model.config)
         config.architectures = [type(self.model).__name__]

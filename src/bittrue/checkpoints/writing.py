@@ -66,6 +66,11 @@ class Writer:
         self.dtype = torch.float16 if half and not any(map(microscaled_format, schemes)) else torch.bfloat16
         self.unrounded = 0  # bytes that wide tensors take beyond 16 bits
         self._weight, self._block = (lru_cache(maxsize=1)(each) for each in (self._whole_weight, self._whole_block))
+        if unlisted := snapshot.unlisted():
+            raise BittrueError(
+                f"{min(unlisted)} runs quantised, but is no weight of a Linear layer, so a checkpoint cannot hold it. "
+                "Leave its module wide with a rule, or use qm.save."
+            )
         paths = {state.path for state in snapshot.states.values()}
         if odd := [label for label in snapshot.session.run.training.widened if label not in paths]:
             raise BittrueError(f"{odd[0]} alone has been widened, which a checkpoint cannot hold; use qm.save.")

@@ -123,7 +123,7 @@ def sharding_group(modules: list[Module]) -> Any:
 
 def unsharded_parts(model: Module) -> dict[Module, tuple[Module, dict[str, Any]]]:
     """FSDP2 refuses to copy a module. For each that it holds: an empty, plain one, and the attributes to copy."""
-    found = {}
+    found: dict[Module, tuple[Module, dict[str, Any]]] = {}
     for module in model.modules():
         if is_fully_sharded(module):
             module.reshard()  # type: ignore[operator]

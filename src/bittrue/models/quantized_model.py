@@ -1,6 +1,7 @@
 """`QuantizedModel`: a model with its plan, its codes, its scales and its transforms."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
@@ -141,9 +142,10 @@ class QuantizedModel(Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or name == "model":
+            if name.startswith("_") or name in ("model", "interceptor"):
                 raise
-            return getattr(self.model, name)
+            found = getattr(self.model, name)
+            return self.interceptor.watched(found) if isinstance(found, MethodType) else found
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "interceptor"}

@@ -38,12 +38,13 @@ class Session:
         self, model: Module, owner: Owner, run: Run, lent: bool, bind: Callable[[Plan], Plan] = lambda plan: plan
     ) -> None:
         """`bind` gives the plan to run from the owner's, such as the same on another GPU."""
-        self.owner, self.run, self.bind = owner, run, bind
+        self.owner, self.run, self.bind, self._lent = owner, run, bind, lent
         self._own_plan, self.plan = owner.plan, bind(owner.plan)
         self.sites = Sites(model, owner, lent)
         self.codes, self.cache, self.masks = LiveCodes(self.sites), Cache(self.plan), Masks()
         self.watchers: list[Watcher] = []
         self.by_expert = False  # A stack of experts is multiplied one by one, even if its codes are live.
+        self.unlisted: set[str] = set()  # weights that have run quantised, and that the plan's structure lacks
         self.used_rules: set[Rule | None] = set()
         self.folded: dict[int, tuple[Tensor, tuple[Transform, ...]]] = {}  # by the parameter's id
         self._changes = 0
@@ -131,6 +132,8 @@ class Session:
                     rule = replace(rule, promote_every=0)
                 found = self.plan.decision(rule, wide)
             site.decisions[key] = found
+            if found.quantized and site.role != "matmul" and not self.plan.structure.lists(name, site.key):
+                self.unlisted.add(f"{name}.{site.key}".lstrip("."))
         return found
 
     def caveats_by_kind(self) -> dict[object, str]:
@@ -140,6 +143,11 @@ class Session:
         if unscaled := frozenset(run.unscaled):
             found[unscaled] = (
                 f"{len(unscaled)} layers, such as {min(unscaled)}, have no static scale, so each call finds one."
+            )
+        if self.unlisted and not self._lent:
+            found["unlisted"] = (
+                f"{min(self.unlisted)} runs quantised, but is not named like a weight, so the plan's digest and size "
+                "leave it out and no export can hold it."
             )
         return found | {frozenset(run.escaped): note for note in escape_notes(run.escaped)}
 

@@ -23,7 +23,7 @@ class AffineRule(Rule):
     """For the integer weights of other quantisers' checkpoints, which have a zero point beside each scale."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Decision:
     """An operand that is None stays wide."""
 
@@ -33,12 +33,12 @@ class Decision:
     static: bool  # the activations' per-tensor scale is stored; otherwise each call finds its own
     methods: tuple[str, ...]
     transforms: tuple[str, ...]
-    forward: Route = field(repr=False)
-    grad_input: Route = field(repr=False)
-    grad_weight: Route = field(repr=False)
-    rule: Rule = field(repr=False, compare=False)  # all of it, as far as the GPU follows it
-    covered: bool = field(repr=False, compare=False)  # by a rule that asks for something
-    native: bool = field(repr=False, compare=False)  # It is left to torch, in float32 or float64.
+    forward: Route
+    grad_input: Route
+    grad_weight: Route
+    rule: Rule = field(compare=False)  # all of it, as far as the GPU follows it
+    covered: bool = field(compare=False)  # by a rule that asks for something
+    native: bool = field(compare=False)  # It is left to torch, in float32 or float64.
 
     @cached_property
     def quantized(self) -> bool:
@@ -58,6 +58,11 @@ class Decision:
             "zero_points": isinstance(self.rule, AffineRule),
         }
         return {key: value for key, value in found.items() if value}
+
+    def __repr__(self) -> str:
+        formats = f"weights={self.weights or 'wide'}", f"activations={self.activations or 'wide'}"
+        options = self.sparsity, "static" * self.static, *self.methods
+        return f"Decision({', '.join([*formats, *filter(None, options)])})"
 
     def weight_bytes(self, matrix: Matrix) -> int:
         """Of its codes and their scales, as a checkpoint holds them."""

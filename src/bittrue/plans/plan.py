@@ -30,6 +30,8 @@ class Plan:
     >>> plan = bt.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)), "mxfp4", gpu="b200").plan
     >>> str(plan.layers["0"].weights), plan.bits_per_weight, len(plan.digest)
     ('mxfp4', 4.25, 16)
+    >>> plan.layers["0"]
+    Decision(weights=mxfp4, activations=mxfp4)
     """
 
     recipe: Recipe
@@ -42,10 +44,8 @@ class Plan:
     stored: Config | None = None  # of the checkpoint that it was read from
 
     def __post_init__(self) -> None:
-        for rule in dict.fromkeys(
-            (None, *self.recipe.rules, *self.fixed.values())
-        ):  # so that a refusal comes before any work
-            self.decision(rule)
+        for rule in dict.fromkeys((None, *self.recipe.rules, *self.fixed.values())):
+            self.decision(rule)  # so that a refusal comes before any work
 
     @property
     def name(self) -> str:

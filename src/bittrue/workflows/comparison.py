@@ -125,7 +125,8 @@ def compare(
     if calibrator.batches:
         evaluation = lineup.task.batches(data, lineup.source.tokenizer)
         texts.check_unseen(list(map(ids_of, calibrator.batches)), map(ids_of, evaluation))
-    work = Work(placement, store, [lineup.source, lineup.reference])
+    known = TASKS.is_built_in(task) and not any(each.uses_plugins for each in candidates)  # No key covers their code.
+    work = Work(placement, store and known, [lineup.source, lineup.reference])
     return measure(lineup, candidates, data, calibrator, work, progress or silent)
 
 

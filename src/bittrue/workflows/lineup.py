@@ -11,6 +11,7 @@ import torch
 
 from bittrue.base.errors import BittrueError, warn
 from bittrue.calibration.driver import Progress
+from bittrue.checkpoints.dialects.dialect import DIALECTS
 from bittrue.checkpoints.origin import Origin
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
@@ -25,6 +26,7 @@ from bittrue.nn.state.layer import state_of
 from bittrue.nn.state.paging import holding
 from bittrue.plans.plan import Plan, resolve
 from bittrue.plans.units import Hardware
+from bittrue.recipes.methods import METHODS
 from bittrue.recipes.recipe import Recipe
 from bittrue.tasks.task import Task
 
@@ -58,6 +60,14 @@ class Candidate:
         plan, gpu = self.plan, self.plan.hardware
         recipe = plan.gpu if self.stored else repr(replace(plan.recipe, name=""))
         return [str(gpu), repr(gpu and gpu.own), repr(plan.dtype), recipe]
+
+    @property
+    def uses_plugins(self) -> bool:
+        plan = self.plan
+        methods = (*plan.methods, *(method for rule in plan.fixed.values() for method in rule.methods))
+        if plan.stored and not DIALECTS.is_built_in(plan.stored.dialect):
+            return True
+        return not all(map(METHODS.is_built_in, methods))
 
     def hold(self, model: QuantizedModel) -> None:
         self.model, self.plan, interceptor = model, model.plan, model.interceptor

@@ -7,7 +7,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -87,6 +87,20 @@ class Interceptor:
                 vars(module).pop(ATTRIBUTE, None)
             session.close()
             owner.interceptor, owner.lending, session.run.open = before, False, False
+
+    def watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A method other than `forward`, whose own products are counted as they are in a block."""
+
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.session.owner.interceptor is not self or compat.is_on(self._mode):
+                return method(*args, **kwargs)
+            with self._mode:
+                result = method(*args, **kwargs)
+            self.on_return()
+            return result
+
+        return call
 
     def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         modules = self.thread.modules

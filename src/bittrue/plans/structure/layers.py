@@ -65,6 +65,9 @@ class Structure:
             self, idle=self.idle | names, attention=tuple(each for each in self.attention if each not in names)
         )
 
+    def lists(self, module: str, key: str) -> bool:
+        return module in self.layers and any(matrix.key == key for matrix in self.layers[module].matrices)
+
     def role(self, module: str) -> str:
         """Of a product with a weight in any module, whether or not that is a listed layer."""
         layer = self.layers.get(module)

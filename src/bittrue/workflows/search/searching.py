@@ -105,7 +105,9 @@ def search_recipe(
     sample, placement = Sample.checked(text, calibration, tokens, window), Placement.chosen(device, None)
     lineup = lineup_of(model, None, trust_remote_code, tokenizer)
     check_plain(source := lineup.source)
-    data, work, structure = sample.data(source), Work(placement, store, [source]), lineup.task.scope(source.structure)
+    known = not any(each.uses_plugins for each in lineup.candidates(list(offered.values()), [chip], None))
+    data, structure = sample.data(source), lineup.task.scope(source.structure)
+    work = Work(placement, store and known, [source])
     search = calibration_batches(source, sample.calibration, lineup.task, data.window)
     check_unseen(seen := list(map(ids_of, search)), map(ids_of, lineup.task.batches(data, source.tokenizer)))
     plans = {name: resolve(recipe, structure, chip, dtype=chip.usual_dtype) for name, recipe in offered.items()}
