@@ -13,9 +13,7 @@ from tests.support.places import SHARED
 @pytest.fixture
 def shared():
     if not (SHARED / "captures").is_dir():
-        pytest.skip(
-            "needs other people's captures, which are not shipped; BITTRUE_CAPTURES names their folder"
-        )
+        pytest.skip("needs other people's captures, which are not shipped; BITTRUE_CAPTURES names their folder")
     return SHARED
 
 
