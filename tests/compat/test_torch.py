@@ -6,6 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bittrue.compat import torch as compat
 
@@ -18,7 +19,7 @@ class Functions(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class Operators(compat.DispatchMode):
+class Operators(TorchDispatchMode):
     calls = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -78,7 +78,7 @@ def test_parts_are_not_all_held_at_once(combine):
 
 @pytest.mark.parametrize("inputs", ["fp16", "int8", "nvfp4", "fp8_group"])
 def test_a_long_dot_product_takes_no_memory_for_padding(inputs, monkeypatch):
-    monkeypatch.setattr(chains, "_STRETCH", 1 << 12)
+    monkeypatch.setattr(chains, "STRETCH", 1 << 12)
     a = np.ones((1, 1 << 20), np.float16)
     assert peak(lambda: bt.matmul(a, a.T, gpu="b200", inputs=inputs)) < 4 * a.nbytes
 
@@ -86,7 +86,7 @@ def test_a_long_dot_product_takes_no_memory_for_padding(inputs, monkeypatch):
 def check_stretches(monkeypatch, *operands, **options):
     whole = bt.matmul(*operands, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(chains, "_STRETCH", 1)
+        patch.setattr(chains, "STRETCH", 1)
         assert_same_bits(bt.matmul(*operands, **options), whole)
 
 

@@ -31,7 +31,6 @@ def on_host(model: torch.nn.Module, structure: Structure) -> Iterator[Session]:
     """Nothing is rounded, but any transform that the modules' states gain takes effect."""
     with lent(model, resolve(Recipe("native", (), el.FP32), structure, None), {}) as owner:
         interceptor = _OnHost(Session(model, owner, Run(), lent=True))
-        interceptor.audited = False
         with interceptor.block(outside=False):
             yield interceptor.session
 

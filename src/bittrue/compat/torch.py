@@ -15,11 +15,9 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree, checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 Binder = Callable[[Callable[..., Any]], Callable[..., Any]]  # makes a function run where it is now called
-DispatchMode = TorchDispatchMode
 _CHECKPOINTS = (checkpoint, "_checkpoint_without_reentrant_generator"), (checkpoint.CheckpointFunction, "apply")
 _HOOKS = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
 _FSDP_ATTRIBUTES = ("__composable", "_fsdp", "_is_fsdp")
@@ -48,6 +46,11 @@ def is_transforming() -> bool:
 def version(tensor: Tensor) -> int:
     """It goes up with each edit in place, but not through `.data`. An inference tensor has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_copy(result: Tensor, source: Tensor) -> bool:
+    """Neither the tensor itself nor a view. Under `inference_mode` a view passes for a copy."""
+    return result is not source and not result._is_view()
 
 
 def openmp_parallel() -> Any:

@@ -90,6 +90,29 @@ class Scheme:
         return self.global_scale or (self.block == "tensor" and self.clip == "max")
 
     @property
+    def overflow(self) -> str:
+        """How its elements are kept in range. An integer scale that is set by `max` never uses the lowest code."""
+        return "symmetric" if self.scale_rule in ("max", "unrounded") else "saturate"
+
+    @property
+    def full_scale(self) -> float:
+        """What a block's largest magnitude becomes under a scale that is no power of two."""
+        element = self.element
+        full = self.scale_rule == "full" and isinstance(element, IntFormat)
+        return element.max + element.smallest / 2 if full else element.max
+
+    def carry(self, fraction_bits: int) -> int:
+        """With amax = f * 2^p, a power-of-two scale is 2^(p - emax), doubled if f reaches the rule's threshold.
+
+        Adding this to amax's bits carries into the exponent exactly then.
+        """
+        element, ulp = self.element, 2.0**-fraction_bits
+        precision = element.mantissa_bits if isinstance(element, FloatFormat) else element.bits - 1 - element.signed
+        rceil = element.max / 2.0**element.emax + ulp
+        threshold = {"floor": 2, "ceil": 1 + ulp, "even": 2 - 2.0 ** -(precision + 1), "rceil": rceil}
+        return int((2 - threshold[str(self.scale_rule)]) / ulp)
+
+    @property
     def bits_per_element(self) -> float:
         """Scales included, except those of a whole row or tensor, whose share depends on the shape."""
         scale = self.scale.bits_per_element if isinstance(self.scale, Scheme) else self.scale.bits

@@ -24,7 +24,7 @@ from bittrue.kernels.resident import on_host
 from bittrue.reference import matmul as reference
 
 _LONG_STEP = 64
-_STRETCH = 1 << 16  # of k
+STRETCH = 1 << 16  # of k
 
 
 def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp: Datapath, order: Order) -> Any:
@@ -32,16 +32,19 @@ def accumulate(a: Prepared, b: Prepared, c: NDArray[Any] | None, c_emin: int, dp
     if b.operand.positions is not None:  # The hardware's sparse operand is A.
         flipped = replace(dp, inputs=dp.inputs[::-1])
         return accumulate(b, a, None if c is None else c.swapaxes(-1, -2), c_emin, flipped, order).swapaxes(-1, -2)
+    shape, product = (*np.broadcast_shapes(a.batch, b.batch), a.rows, b.rows), product_of(a, b, dp, order, c_emin)
+    if c is not None:
+        product = replace(product, c=np.broadcast_to(c.astype(product.dtype, copy=False), shape).reshape(product.shape))
+    return (_run if order.split_k == 1 else _in_parts)(product, order).reshape(shape)
+
+
+def product_of(a: Prepared, b: Prepared, dp: Datapath, order: Order, c_emin: int = el.FP32.emin) -> Product:
     batch = np.broadcast_shapes(a.batch, b.batch)
-    shape = (*batch, a.rows, b.rows)
     left, right, every, dp = _chains(a, b, dp, order.promote_every)
     index = [np.broadcast_to(np.arange(len(x.operand.codes)).reshape(x.batch), batch).flatten() for x in (a, b)]
     if len(right.codes) == 1 and len(left.codes) > 1 and left.codes.flags.c_contiguous:
         left, index = _as_one_matrix(left), [index[0][:1], index[1][:1]]
-    product = Product(left, right, index[0], index[1], dp, None, c_emin, every)
-    if c is not None:
-        product = replace(product, c=np.broadcast_to(c.astype(product.dtype, copy=False), shape).reshape(product.shape))
-    return (_run if order.split_k == 1 else _in_parts)(product, order).reshape(shape)
+    return Product(left, right, index[0], index[1], dp, None, c_emin, every)
 
 
 def _run(product: Product, order: Order) -> NDArray[Any]:
@@ -128,10 +131,10 @@ def _in_stretches(product: Product) -> NDArray[Any]:
     Each stretch starts from the result of the last, as its first instruction would have.
     """
     dp, k = product.datapath, product.a.k
-    if k <= _STRETCH or (dp.kind == "log" and not product.promote_every):  # Its bins are summed once, at the end.
+    if k <= STRETCH or (dp.kind == "log" and not product.promote_every):  # Its bins are summed once, at the end.
         return kernels.multiply(product)
     step = math.lcm(dp.k, dp.block if dp.scale else 1, product.promote_every or 1, 32)
-    stretch = max(1, _STRETCH // step) * step
+    stretch = max(1, STRETCH // step) * step
     for start in range(0, k, stretch):
         total = kernels.multiply(_within(product, [start], stretch))
         product = replace(product, c=total, c_emin=0 if dp.kind == "integer" else dp.sum_format.emin)

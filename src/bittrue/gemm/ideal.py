@@ -48,6 +48,11 @@ def ideal(a: Side, b: Side, c: NDArray[Any] | None, pair: Pair | None, rounding:
         return d if c is None else d + floats(c).astype(np.float32)
 
 
+def streamed(b: Side, encoding: Encoding, rounding: str | None) -> decode.Weights | None:
+    """b as a product of FEW rows reads it, if that is by the streaming kernel."""
+    return _weights(*_input(b, encoding, rounding))
+
+
 def narrowed(side: Side, encoding: Encoding, rounding: str | None) -> Side:
     """For an operand that will be used again: a plain array rounded once, into its format's dtype if there is one."""
     if not isinstance(side, np.ndarray) or isinstance(encoding, Scheme) or not has_dtype(encoding):

@@ -16,6 +16,7 @@ from bittrue.compat.torch import own_parameters
 from bittrue.formats import elements as el
 from bittrue.formats.elements import Format
 from bittrue.hardware.arithmetic.lookup import assumption
+from bittrue.kernels.llvm.program import setting
 from bittrue.nn.intercept.sites import Site, Sites
 from bittrue.nn.observers import Watcher
 from bittrue.nn.run import Run, escape_notes
@@ -47,7 +48,8 @@ class Session:
         self.unlisted: set[str] = set()  # weights that have run quantised, and that the plan's structure lacks
         self.used_rules: set[Rule | None] = set()
         self.folded: dict[int, tuple[Tensor, tuple[Transform, ...]]] = {}  # by the parameter's id
-        self._changes = 0
+        self.epoch = 0  # rises when what was planned for earlier calls no longer holds
+        self._changes, self._setting = 0, setting()
         for rule in (*self.plan.recipe.rules, WIDE) if run.training.policy else ():  # so that a refusal comes early
             self.plan.decision(widened_rule(rule, run.training.policy.to))  # type: ignore[union-attr]
         _follow_optimisers()
@@ -59,9 +61,13 @@ class Session:
         if self.run.training.changes != self._changes:
             self._changes = self.run.training.changes
             self.codes.forget(frozen_too=False)
+            self.epoch += 1
         if self.owner.plan is not self._own_plan:
             self._own_plan, self.plan = self.owner.plan, self.bind(self.owner.plan)
             self.sites.forget()
+            self.epoch += 1
+        if (now := setting()) != self._setting:
+            self._setting, self.epoch = now, self.epoch + 1
         self.codes.call += 1
         self.folded = {}
         for module, state in self.sites.states.items():

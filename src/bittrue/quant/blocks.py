@@ -57,10 +57,8 @@ class Blocks:
     def encode(self, scaling: Scaling, rounding: str = "nearest_even", seed: int = 0) -> NDArray[Any]:
         rows = self.rows + np.float32(0) if scaling.unsigned_zero else self.rows
         factors = row_factors(scaling.factors, self.scheme, self.shape[:-1], scaling.divide)
-        overflow = "symmetric" if self.scheme.scale_rule in ("max", "unrounded") else "saturate"
-        return elementwise.encode(
-            rows, self.scheme.element, rounding, overflow, seed=seed, packed=True, factors=factors
-        )
+        element, overflow = self.scheme.element, self.scheme.overflow
+        return elementwise.encode(rows, element, rounding, overflow, seed=seed, packed=True, factors=factors)
 
     def _joined(self, per_row: NDArray[Any], how: np.ufunc) -> NDArray[Any]:
         per_row = per_row.reshape(*self.shape[:-1], per_row.shape[1])

@@ -77,18 +77,12 @@ def _rounded(exact: Floats, scheme: Scheme) -> tuple[NDArray[Any], Floats]:
 
 
 def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
-    """With amax = f * 2^p, the scale is 2^(p - emax), doubled if f reaches the rule's threshold."""
     element, scale = scheme.element, scheme.scale
     assert isinstance(scale, FloatFormat)
     if element.emax < 1:  # a subnormal amax may then need more than the least scale
         amax = amax.astype(np.float64)
     info = np.finfo(amax.dtype)
-    ulp, largest = 2.0**-info.nmant, element.max / 2.0**element.emax
-    precision = element.mantissa_bits if isinstance(element, FloatFormat) else element.bits - 1 - element.signed
-    threshold = {"floor": 2, "ceil": 1 + ulp, "even": 2 - 2.0 ** -(precision + 1), "rceil": largest + ulp}
-    # Adding 2 - threshold to the fraction bits carries into the exponent exactly when f reaches the threshold.
-    carry = int((2 - threshold[str(scheme.scale_rule)]) * 2**info.nmant)
-    e = amax.view(f"i{amax.itemsize}") + carry >> info.nmant
+    e = amax.view(f"i{amax.itemsize}") + scheme.carry(info.nmant) >> info.nmant
     e -= info.maxexp - 1 + element.emax
     e.clip(max(scale.emin, -127), scale.emax, out=e)
     powers = beside(np.ldexp(_ONE, np.arange(-127, 128)), e)
@@ -97,9 +91,7 @@ def _power_of_two(amax: Floats, scheme: Scheme) -> Scaling:
 
 
 def _exact(levels: Floats, scheme: Scheme) -> Floats:
-    element = scheme.element
-    full = scheme.scale_rule == "full" and isinstance(element, IntFormat)
-    exact: Floats = levels / np.float32(element.max + element.smallest / 2 if full else element.max)
+    exact: Floats = levels / np.float32(scheme.full_scale)
     return exact
 
 

@@ -16,7 +16,6 @@ from bittrue.formats.elements import Format
 from bittrue.hardware.devices import GpuLike
 from bittrue.models.folders import first_line
 from bittrue.models.memory import Placement
-from bittrue.models.quantized_model import QuantizedModel
 from bittrue.plans.units import hardware
 from bittrue.recipes.files import RecipeLike, get_recipe
 from bittrue.recipes.recipe import wide_format
@@ -103,8 +102,6 @@ def generate(
         state: dict[str, Any] = {}
         while len(ids) < tokens and not stops.intersection(ids[-1:]):
             progress(what, turn * tokens + len(ids), steps)
-            if isinstance(model, QuantizedModel):  # Two tokens show what escapes; later ones run the same code.
-                model.interceptor.audited = len(ids) < 2 or bool(model.run.escaped)
             fed = torch.tensor([ids[-1:] if state else given + ids], device=model.device)
             output = model(input_ids=fed, use_cache=True, **last_only, **state)
             if (logits := output.logits[0, -1]).isnan().any():

@@ -3,7 +3,7 @@
 This is not bit-true to any GPU. Like any float32 matmul, it adds in an order of its own.
 """
 
-import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from bittrue.kernels.cpu.decoder import Decoder, Record
 from bittrue.kernels.cpu.elementwise import record_of
 from bittrue.kernels.llvm import target
 from bittrue.kernels.llvm.code import Code, Memory
-from bittrue.kernels.llvm.jit import kernel
+from bittrue.kernels.llvm.jit import Launch, kernel
 from bittrue.kernels.llvm.values import F32, I8, I32, Value, joined
 
 _TASK = 1 << 19  # weights
@@ -47,15 +47,21 @@ def can_read(fmt: Format, block: int | None) -> bool:
 
 def multiply(x: NDArray[Any], w: Weights) -> NDArray[np.float32]:
     """x [m, k], as float32, times the transpose of w."""
+    out = np.empty((len(x), len(w.codes)), np.float32)
+    for launch in launches(np.ascontiguousarray(x, np.float32), w, out):
+        launch.run()
+    return out
+
+
+def launches(x: NDArray[np.float32], w: Weights, out: NDArray[np.float32]) -> Iterator[Launch]:
     (m, k), n, lanes, share = x.shape, len(w.codes), target.current().lanes, 32 // w.fmt.bits
     height = 1 if m == 1 else _HEIGHT
-    padded = np.zeros((m + -m % height, k + -k % (lanes * share)), np.float32)
-    padded[:m, :k] = x
-    dealt = padded.reshape(-1, lanes, share).swapaxes(1, 2).copy()  # in the order that shifting a register gives
-    out, band = np.empty((len(padded), n), np.float32), (_TASK // padded.size // 16 + 1) * 16
+    dealt = np.zeros((m + -m % height, k + -k % (lanes * share)), np.float32)
+    yield kernel(_deal, share).launch(1, x=x, out=dealt, m=m, k=k, depth=dealt.shape[1])
+    band = (_TASK // dealt.size // 16 + 1) * 16
     record, more = record_of(w.fmt)
     scales = None if w.scales is None else np.ascontiguousarray(w.scales, np.uint8 if w.scale_format else np.float32)
-    kernel(_write, record, height, scales is not None, w.scale_format, w.block)(
+    yield kernel(_write, record, height, scales is not None, w.scale_format, w.block).launch(
         -(-n // band),
         x=dealt,
         codes=w.codes,
@@ -63,7 +69,7 @@ def multiply(x: NDArray[Any], w: Weights) -> NDArray[np.float32]:
         scales=scales,
         blocks=0 if scales is None else scales.shape[1],
         sharing=w.height,
-        factor=struct.unpack("i", struct.pack("f", w.factor))[0],
+        factor=float(w.factor),
         out=out,
         band=band,
         m=m,
@@ -71,7 +77,16 @@ def multiply(x: NDArray[Any], w: Weights) -> NDArray[np.float32]:
         k=k,
         **more,
     )
-    return out[:m]
+
+
+def _deal(code: Code, share: int) -> None:
+    """x, in the order that shifting a register of codes gives."""
+    m, k, lanes = code.integer("m"), code.integer("k"), code.target.lanes
+    with code.tasks(), code.loop(0, m) as row, code.loop(0, k, lanes * share) as start:
+        x = code.memory("x", F32) + (row * k + start)
+        chunk = joined([code.load_some(x + i * lanes, k - start - i * lanes, lanes) for i in range(share)])
+        order = [lane * share + turn for turn in range(share) for lane in range(lanes)]
+        code.memory("out", F32)[row * code.integer("depth") + start] = chunk.shuffle(order)
 
 
 def _write(code: Code, fmt: Record, height: int, scaled: bool, scale: Format | None, block: int | None) -> None:
@@ -115,7 +130,9 @@ def _write(code: Code, fmt: Record, height: int, scaled: bool, scale: Format | N
             total = joined([each.value for each in totals])
             while total.lanes > count:
                 total = total.shuffle(range(0, total.lanes, 2)) + total.shuffle(range(1, total.lanes, 2))
-            code.store_some(code.memory("out", F32) + ((top + i) * n + first), n - first, total)
+            code.store_some(
+                code.memory("out", F32) + ((top + i) * n + first), (n - first).where(top + i >= m, 0), total
+            )
 
 
 def _dot(weights: list[Value], x: Memory, total: Value) -> Value:
@@ -136,5 +153,5 @@ def _scales(
 
     stored = joined([load(code.memory("scales", I8 if fmt else F32) + (line + first)) for line in lines])
     values = numbers.decode(stored.to(I32, unsigned=True), fmt) if fmt else stored
-    values *= code.integer("factor").to(I32).view(F32)
+    values *= code.real("factor")
     return [values.shuffle([i * each + lane * each // lanes for lane in range(lanes)]) for i in range(len(lines))]

@@ -2,6 +2,7 @@
 
 from bittrue.formats.elements import FloatFormat, IntFormat
 from bittrue.kernels.cpu import numbers, tables
+from bittrue.kernels.cpu.dots import looked_up
 from bittrue.kernels.cpu.tables import Table
 from bittrue.kernels.llvm.code import Code
 from bittrue.kernels.llvm.values import F32, I8, I32, Value, joined
@@ -33,12 +34,11 @@ class Decoder:
         # move within runs of 16: each word's first two go to the first half, so that interleaving brings them back.
         size = 4 * words.lanes
         dealt = words.view(I8).shuffle([i // 16 * 16 + i % 8 // 2 * 4 + i % 16 // 8 * 2 + i % 2 for i in range(size)])
-        planes = [self.table.view(I8).shuffle([i % 16 * 4 + byte for i in range(size)]) for byte in (2, 3)]
-        name = "llvm.x86.avx2.pshuf.b" if self.code.target.x86 else "llvm.aarch64.neon.tbl1.v16i8"
+        planes = [self.table.view(I8).shuffle(range(byte, 64, 4)) for byte in (2, 3)]
         found = {}
         for nibble in (0, 1):
             codes = dealt.lshr(4) if nibble else dealt & 15
-            low, high = (codes.intrinsic(name, codes.ir.type, [plane, codes]) for plane in planes)
+            low, high = (looked_up(self.code, plane, codes) for plane in planes)
             for half in (0, 1):
                 order = [i // 16 * 16 + half * 8 + i % 16 // 2 + i % 2 * size for i in range(size)]
                 pairs = low.shuffle(order, high).view(I32)

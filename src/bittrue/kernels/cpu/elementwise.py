@@ -13,6 +13,7 @@ from bittrue.formats.tables import Codebook, LogFormat
 from bittrue.kernels.cpu import numbers, tables
 from bittrue.kernels.cpu.decoder import Decoder, Record
 from bittrue.kernels.cpu.storage import RUN, load_codes, store_codes
+from bittrue.kernels.cpu.storage import storage_bits as storage_bits
 from bittrue.kernels.cpu.tables import Table
 from bittrue.kernels.device import with_twin
 from bittrue.kernels.llvm.code import Code, Memory
@@ -29,10 +30,6 @@ class Factors:
     values: NDArray[np.float32]  # [rows, blocks]
     block: int | None  # None: the whole row
     divide: bool = False
-
-
-def storage_bits(fmt: Format, packed: bool = False) -> int:
-    return fmt.bits if packed and fmt.bits < 8 else max(8, 1 << (fmt.bits - 1).bit_length())
 
 
 @with_twin

@@ -5,6 +5,7 @@ Threads and lanes spread over M and N only, since the order along K is part of t
 
 import itertools
 import threading
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -16,12 +17,13 @@ from bittrue.hardware.arithmetic.datapath import AMD, Datapath
 from bittrue.hardware.arithmetic.product import Operand, Product
 from bittrue.kernels.cpu import panels
 from bittrue.kernels.cpu.panels import WIDTH, Indexed, Layout, Panel, bytes_per_k
-from bittrue.kernels.cpu.steps import amd, fused, grouped, logarithmic, serial
+from bittrue.kernels.cpu.rows import product as rows
+from bittrue.kernels.cpu.steps import amd, fused, grouped, logarithmic, serial, whole
 from bittrue.kernels.cpu.storage import RUN
 from bittrue.kernels.cpu.tile import Tile
 from bittrue.kernels.llvm import threads
-from bittrue.kernels.llvm.code import Code, Memory
-from bittrue.kernels.llvm.jit import Argument, kernel
+from bittrue.kernels.llvm.code import HEADER, Code, Memory
+from bittrue.kernels.llvm.jit import Argument, Launch, kernel
 from bittrue.kernels.llvm.values import BOOL, F32, F64, I32, I64, Value
 
 # Each has `layouts(dp)`, for A and B, and `chain(tile, start, stop, c_emin, has_c)`, which runs that range of k.
@@ -35,8 +37,21 @@ _scratch = threading.local()
 
 
 def multiply(product: Product) -> NDArray[Any]:
-    dp, (count, m, n), k = product.datapath, product.shape, product.a.k
+    if rows.covers(product):
+        out, status = np.empty(product.shape, product.dtype), np.zeros(1, np.int64)
+        for launch in rows.launches(product, out, status):
+            launch.run()
+        if not status[0]:
+            return out
     out = np.empty(product.shape, product.dtype) if product.c is None else np.array(product.c, order="C")
+    for launch in launches(product, out):
+        launch.run()
+    return out
+
+
+def launches(product: Product, out: NDArray[Any]) -> Iterator[Launch]:
+    """They add to `out` if there is a c. They use the calling thread's scratch memory, so only it may run them."""
+    dp, (count, m, n), k = product.datapath, product.shape, product.a.k
     padded = -(-k // dp.k) * dp.k
     depth, workers, across = -(-padded // RUN) * RUN, threads.count(), -(-n // WIDTH)
     a, b = _Packer(product.a, dp, depth, 0), _Packer(product.b, dp, depth, 1)
@@ -50,15 +65,15 @@ def multiply(product: Product) -> NDArray[Any]:
         bands = min(down, -(-_TASKS * workers // strips)) if workers > 1 else 1
         slab_bytes, slots = len(part) * down * a.panel_bytes, min(workers, strips * bands)
         room = _room(slab_bytes + slots * b.panel_bytes)
-        a.kernel(len(part) * down, **a.arguments, index=a_index, first=top, panels=down, out=room)
-        pack_b = b.kernel.words(0, b.arguments | {"index": b_index, "first": 0, "panels": across, "out": 0})
-        run(
+        yield a.kernel.launch(len(part) * down, **a.arguments, index=a_index, first=top, panels=down, out=room)
+        pack_b = b.kernel.launch(0, **b.arguments, index=b_index, first=0, panels=across, out=0)
+        yield run.launch(
             strips * bands,
             a=room,
             slab_bytes=slab_bytes,
             pack=b.kernel.address,
             pack_words=pack_b,
-            pack_length=len(pack_b),
+            pack_length=len(pack_b.words),
             slots=slots,
             a_index=a_index,
             b_index=b_index,
@@ -76,13 +91,16 @@ def multiply(product: Product) -> NDArray[Any]:
             has_c=product.c is not None,
             c_emin=product.c_emin,
         )
-    return out
+
+
+def _kind(dp: Datapath) -> Any:
+    return whole if whole.covers(dp) else _KINDS[dp.kind]
 
 
 @cache
 def _sides(dp: Datapath) -> list[tuple[Layout, int, int]]:
     """For A and B: the layout, how much of its own k it has for one of A's, and its bytes for that much."""
-    a, b = _KINDS[dp.kind].layouts(dp)
+    a, b = _kind(dp).layouts(dp)
     if dp.sparsity and dp.kind != "grouped":
         a = Indexed(a, GROUPS[dp.sparsity])
     return [(layout, span, span * bytes_per_k(layout)) for layout, span in ((a, 1), (b, 2 if dp.sparsity else 1))]
@@ -135,14 +153,14 @@ def _tiles(code: Code, dp: Datapath, promote: bool, scaled: bool, one_row: bool)
     acc = code.array({"fp64": F64, "int32": I32}.get(dp.accumulate.name, F32), WIDTH * WIDTH)
     total = code.array(F32, WIDTH * WIDTH) if promote else acc
     given, words = code.memory("pack_words", I64), code.array(I64, _MOST_WORDS)
-    with code.loop(2, code.integer("pack_length")) as i:
+    with code.loop(HEADER, code.integer("pack_length")) as i:
         words[i] = given[i]
-    slot = given.count()  # Each thread calls with its own copy of these words, so their counter is free.
+    slot = code.arrival()
     b = Panel(code.memory("a") + (code.integer("slab_bytes") + slot * depth * b_size), depth * span, right.planes)
     with code.when(slot < code.integer("slots")), code.tasks() as task:
         strip, band = task // bands, task % bands
         # Run that one task of the packing kernel, with `out` placed so that the panel lands in the slot.
-        words[0], words[1], words[2] = strip, strip + 1, (b.base + strip * depth * -b_size).address
+        words[0], words[1], words[HEADER] = strip, strip + 1, (b.base + strip * depth * -b_size).address
         code.call(code.integer("pack"), words)
         matrix, column = strip // across, strip % across * WIDTH
         with code.loop(band * down // bands, (band + 1) * down // bands) as i:
@@ -158,7 +176,7 @@ def _tiles(code: Code, dp: Datapath, promote: bool, scaled: bool, one_row: bool)
             else:
                 has_c = code.integer("has_c").ne(0)
                 c_emin = _emin(code, dp).where(has_c & (not dp.c_last), code.integer("c_emin").to(I32))
-                _KINDS[dp.kind].chain(tile, code.constant(0, I64), code.integer("k"), c_emin, has_c)
+                _kind(dp).chain(tile, code.constant(0, I64), code.integer("k"), c_emin, has_c)
             with code.loop(0, tile.rows) as row:
                 code.store_some(out + row * n, tile.columns, total.load(row * WIDTH, WIDTH))
 
@@ -180,7 +198,7 @@ def _promoted(tile: Tile, total: Memory, first_rows: tuple[Value, Value] | None)
     chains = (k + every - 1) // every
     with code.loop(0, k, every) as start:
         _clear(tile, tile.acc)
-        _KINDS[dp.kind].chain(tile, start, (start + every).min(k), _emin(code, dp), code.constant(0, BOOL))
+        _kind(dp).chain(tile, start, (start + every).min(k), _emin(code, dp), code.constant(0, BOOL))
         if first_rows:
             a, b = (
                 code.memory(f"{side}_scales", F32) + (first * chains + start // every)

@@ -2,7 +2,7 @@
 
 import math
 
-from bittrue.formats.elements import E8M0, FloatFormat, Format, IntFormat
+from bittrue.formats.elements import BF16, E8M0, FloatFormat, Format, IntFormat
 from bittrue.kernels.llvm.values import F32, F64, I32, I64, Type, Value
 
 _LAYOUT = {F32: (I32, 23, 127), F64: (I64, 52, 1023)}  # integer twin, mantissa bits, bias
@@ -64,6 +64,9 @@ def encode(x: Value, fmt: FloatFormat | IntFormat, rounding: str, overflow: str,
         least = max(fmt.min, -fmt.max) if overflow == "symmetric" else fmt.min
         whole = round_whole(x.where(x.ne(x), 0).max(least).min(fmt.max) * (1 / fmt.smallest), rounding, noise)
         return whole.to(_LAYOUT[x.element][0]).to(I32) & (1 << fmt.bits) - 1
+    if (fmt, x.element, rounding, overflow) == (BF16, F32, "nearest_even", "ieee"):  # the upper half, with a carry
+        upper = x.bits.lshr(16)
+        return (x.bits + (upper & 1) + 0x7FFF).lshr(16).where(x.ne(x), upper & 0x8000 | (fmt.nan_code or 0))
     if not (-100 < fmt.emin <= fmt.mantissa_bits < 23 and fmt.emax < 100):  # else float32 holds every step
         x = x.to(F64)
     whole_type = _LAYOUT[x.element][0]

@@ -3,10 +3,21 @@
 A code takes 8, 16, 32 or 64 bits. Narrower ones are packed: each row is a stream of bits, the first code lowest.
 """
 
+from bittrue.formats.elements import Format
+from bittrue.kernels.cpu import numbers
 from bittrue.kernels.llvm.code import Code, Memory
 from bittrue.kernels.llvm.values import I8, I32, I64, Value, integer
 
 RUN = 16
+
+
+def storage_bits(fmt: Format, packed: bool = False) -> int:
+    return fmt.bits if packed and fmt.bits < 8 else max(8, 1 << (fmt.bits - 1).bit_length())
+
+
+def load_floats(code: Code, x: Memory, start: Value, count: Value, fmt: Format) -> Value:
+    """As float32, from an array of 16 or 32 bits."""
+    return numbers.decode(load_codes(code, x, start, count, fmt.bits), fmt)
 
 
 def load_codes(code: Code, row: Memory, start: Value, count: Value, bits: int) -> Value:

@@ -87,3 +87,9 @@ def convert(total: Value, dp: Datapath) -> Value:
 def cut(x: Value, scale: Value) -> Value:
     """Terms in units of 1 / scale, cut toward zero. Float64 carries infinity and NaN just as the hardware does."""
     return (x.to(F64) * scale).call("trunc")
+
+
+def cut_to_result(total: Value, dp: Datapath) -> Value:
+    """An exact sum in float32's normal range, rounded toward zero."""
+    dropped = (52 if total.element == F64 else 23) - (dp.result_bits or dp.sum_format.mantissa_bits)
+    return (total.bits & -1 << dropped).view(total.element)

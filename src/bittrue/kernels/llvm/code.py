@@ -7,12 +7,14 @@ from typing import Any
 from llvmlite import ir
 
 from bittrue.kernels.llvm.target import Target
-from bittrue.kernels.llvm.values import I8, I32, I64, Type, Value, typed, width
+from bittrue.kernels.llvm.values import BOOL, F32, F64, I8, I32, I64, Type, Value, typed, width
 
 Index = Value | int
 ENTRY = "kernel"
+HEADER = 3  # words before the arguments
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
-_DEFAULT_MXCSR = 0x1F80
+_DEFAULT_MXCSR, _INEXACT = 0x1F80, 0x20
+_TOWARD_ZERO_MXCSR, _TOWARD_ZERO_FPCR = _DEFAULT_MXCSR | 3 << 13, 3 << 22
 
 
 class Memory:
@@ -67,9 +69,8 @@ class Variable:
 
 
 class Code:
-    """Builds `void kernel(int64 *words)`. The words are a task counter, the number of tasks, then the arguments.
-
-    Every thread runs the whole kernel, and takes tasks from the counter until none is left.
+    """Builds `void kernel(int64 *words)`. The words are a task counter, the number of tasks, a thread counter, and
+    then the arguments. Every thread runs the whole kernel, and takes tasks from the counter until none is left.
     """
 
     def __init__(self, target: Target) -> None:
@@ -107,6 +108,27 @@ class Code:
             return before
         return zero
 
+    @contextmanager
+    def toward_zero(self) -> Iterator[None]:
+        """Floats round that way within, on x86 and Arm.
+
+        LLVM moves arithmetic freely, but not loads and stores. So what is meant to happen within must start from a load
+        and end in a store, both within. The same holds for `exactness`.
+        """
+        x86 = self.target.x86
+        self._swap_float_mode(self.constant(_TOWARD_ZERO_MXCSR, I32) if x86 else self.constant(_TOWARD_ZERO_FPCR))
+        yield
+        self._swap_float_mode(None)
+
+    @contextmanager
+    def exactness(self) -> Iterator[Variable]:
+        """Gives a variable that says afterwards whether x86 found nothing to round within. Elsewhere it is false."""
+        exact = self.variable(self.constant(0, BOOL))
+        self._swap_float_mode(None)
+        yield exact
+        if self.target.x86:
+            exact.value = (self._swap_float_mode(None) & _INEXACT).eq(0)
+
     def constant(self, number: float, element: Type = I64, lanes: int = 0) -> Value:
         return Value(self.builder, element(0)).like(number).spread(lanes)
 
@@ -117,8 +139,12 @@ class Code:
         """The argument of this name."""
         if name not in self.arguments:
             self.arguments.append(name)
-        word = self._prologue.gep(self._words, [I64(2 + self.arguments.index(name))])
+        word = self._prologue.gep(self._words, [I64(HEADER + self.arguments.index(name))])
         return Value(self.builder, self._prologue.load(word))
+
+    def real(self, name: str) -> Value:
+        """The float32 argument of this name."""
+        return self.integer(name).view(F64).to(F32)
 
     def memory(self, name: str, element: Type = I8) -> Memory:
         """The array argument of this name."""
@@ -176,6 +202,21 @@ class Code:
             task = words.count()
             only_while(task < count)
             yield task
+
+    def give_up(self, condition: Value) -> None:
+        """Set the argument `status`, which tells the caller to throw the result away and take a general path."""
+        with self.when(condition):
+            self.memory("status", I64)[0] = self.constant(1)
+
+    def arrival(self) -> Value:
+        """How many threads came here before this one."""
+        return (Memory(Value(self.builder, self._words), I64) + 2).count()
+
+    def call_on_threads(self, parallel: Value, kernel: Value, words: Memory, threads: Value) -> None:
+        """As `call`, through the `GOMP_parallel` at that address."""
+        arguments = [kernel.ir, words.address.ir, threads.to(I32).ir, I32(0)]
+        signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+        self.builder.call(self.builder.inttoptr(parallel.ir, signature.as_pointer()), arguments)
 
     def call(self, kernel: Value, words: Memory) -> None:
         """Run the kernel at this address."""

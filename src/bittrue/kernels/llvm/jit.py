@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, Union
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from bittrue.kernels.llvm import cache as disk
 from bittrue.kernels.llvm import target as targets
 from bittrue.kernels.llvm import threads
-from bittrue.kernels.llvm.code import ENTRY, Code
+from bittrue.kernels.llvm.code import ENTRY, HEADER, Code
 from bittrue.kernels.llvm.target import Target
 
 Writer = Callable[..., None]  # takes a Code, then the records that it is specialised on
-Argument = int | NDArray[Any] | None
+Argument = Union[int, float, NDArray[Any], "Launch", None]
 
 _LOCK = threading.Lock()  # LLVM's context is not thread-safe
 if hasattr(os, "register_at_fork"):  # A fork waits for a build to end, since its thread would not go on in the child.
@@ -34,17 +35,38 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def __call__(self, tasks: int, **arguments: Argument) -> None:
-        """Run all the tasks. Arrays pass by address, and an argument that this variant does not read is ignored."""
-        words = self.words(tasks, arguments)
-        threads.run(self._function, _address(words), tasks)
+        Launch(self, tasks, arguments).run()
 
-    def words(self, tasks: int, arguments: Mapping[str, Argument]) -> NDArray[np.int64]:
-        given = map(arguments.__getitem__, self.arguments)
-        words = [_address(value) if isinstance(value, np.ndarray) else value or 0 for value in given]
-        return np.array([0, tasks, *words], np.int64)
+    def launch(self, tasks: int, **arguments: Argument) -> "Launch":
+        return Launch(self, tasks, arguments)
+
+
+class Launch:
+    """A kernel with its arguments. Arrays pass by address, and an argument that this variant does not read is ignored."""
+
+    def __init__(self, kernel: Kernel, tasks: int, arguments: Mapping[str, Argument]) -> None:
+        self.kernel, self.tasks, self._alive = kernel, tasks, arguments
+        self.words = np.array([0, tasks, 0, *(_word(arguments[name]) for name in kernel.arguments)], np.int64)
+        self.address = _address(self.words)
+
+    def run(self) -> None:
+        self.words[0] = self.words[2] = 0
+        threads.run(self.kernel.function, self.address, self.tasks)
+
+    def place(self, name: str) -> int:
+        """Of an argument among the words."""
+        return HEADER + self.kernel.arguments.index(name)
+
+
+def _word(value: Argument) -> int:
+    if isinstance(value, np.ndarray):
+        return _address(value)
+    if isinstance(value, Launch):
+        return value.address
+    return int(struct.unpack("q", struct.pack("d", value))[0]) if isinstance(value, float) else value or 0
 
 
 def _address(array: NDArray[Any]) -> int:

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 from bittrue.base import names
 
-_AVX2 = ("avx", "avx2", "fma", "ssse3", "sse4.1")
+_AVX2 = ("avx", "avx2", "f16c", "fma", "ssse3", "sse4.1")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,11 @@ class Target:
     def lanes(self) -> int:
         """32-bit lanes in a register."""
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
+    def halves(self) -> bool:
+        """Whether it has instructions that convert FP16."""
+        return self.arm or "f16c" in self.features
 
     @property
     def registers(self) -> int:

@@ -31,7 +31,7 @@ def count() -> int:
 def run(function: Callable[[int], None], address: int, tasks: int) -> None:
     if tasks <= 1 or (threads := count()) <= 1:
         function(address)
-    elif "torch" in sys.modules and not (_forked or multiprocessing.parent_process()) and (parallel := _openmp()):
+    elif parallel := openmp():
         parallel(function, ctypes.c_void_p(address), threads, 0)
     else:
         helpers: list[Future[None]] = []
@@ -40,6 +40,11 @@ def run(function: Callable[[int], None], address: int, tasks: int) -> None:
             function(address)
         finally:  # Even on Ctrl-C: the helpers write to arrays that the caller is about to free.
             wait(helpers)
+
+
+def openmp() -> Any:
+    """`GOMP_parallel`, if kernels run on torch's threads."""
+    return _openmp() if "torch" in sys.modules and not (_forked or multiprocessing.parent_process()) else None
 
 
 @cache

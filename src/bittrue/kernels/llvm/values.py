@@ -11,7 +11,7 @@ from llvmlite import ir
 
 Type = Any  # an LLVM scalar type
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()  # F16 is only ever converted
 
 Number = Union["Value", int, float]
 
@@ -21,7 +21,7 @@ def integer(bits: int) -> Type:
 
 
 def width(element: Type) -> int:
-    return 32 if element == F32 else 64 if element == F64 else int(element.width)
+    return 16 if element == F16 else 32 if element == F32 else 64 if element == F64 else int(element.width)
 
 
 def typed(element: Type, lanes: int) -> Any:
@@ -51,7 +51,7 @@ class Value:
         self.builder, self.ir = builder, value
         self.lanes: int = value.type.count if isinstance(value.type, ir.VectorType) else 0
         self.element: Type = value.type.element if self.lanes else value.type
-        self.is_float: bool = self.element in (F32, F64)
+        self.is_float: bool = self.element in (F16, F32, F64)
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
@@ -117,7 +117,7 @@ class Value:
             return self
         wider, unsigned = width(element) > width(self.element), unsigned or self.element == BOOL
         if self.is_float:
-            how = ("fpext" if wider else "fptrunc") if element in (F32, F64) else "fptosi"
+            how = ("fpext" if wider else "fptrunc") if element in (F16, F32, F64) else "fptosi"
         elif element in (F32, F64):
             how = "uitofp" if unsigned else "sitofp"
         else:
@@ -127,6 +127,9 @@ class Value:
     @property
     def bits(self) -> "Value":
         return self.view(integer(width(self.element)))
+
+    def as_pointer(self) -> "Value":
+        return self.new(self.builder.inttoptr(self.ir, I8.as_pointer()))
 
     def where(self, condition: "Value", instead: Number) -> "Value":
         """This value, but `instead` where the condition holds."""

@@ -7,7 +7,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from bittrue.base.errors import BittrueError
+from bittrue.compat import operators
 from bittrue.compat import torch as compat
 from bittrue.nn.intercept.lowering import LOWERINGS, attention, grouped_mm
 from bittrue.nn.intercept.weights import has_address
+from bittrue.nn.ops.compiled import linear_of
 from bittrue.nn.ops.products import Call, attend, gemm
 from bittrue.nn.ops.scaled_mm import SCALED
 from bittrue.nn.session import Session
@@ -29,6 +31,7 @@ _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "data")}
 _COPIES = {
     getattr(Tensor, name) for name in ("__getitem__", "to", "type_as", "float", "half", "bfloat16", "contiguous")
 }
+_LAYERS = {F.linear: operator.itemgetter(0, 1, 2), torch.addmm: operator.itemgetter(1, 2, 0)}  # x, weight and bias
 _PRODUCT = re.compile(
     r"(?<![a-z])((add|badd|add_?b|hsp)?b?mm|(add)?mv|v?dot|matmul|(bi|tri)?linear|einsum|tensordot|inner|conv|convolution"
     r"|attention|rnn|lstm|gru|transformer|cdist|euclidean)(?![a-z])"
@@ -52,8 +55,8 @@ _anywhere = _Thread()  # with the outermost module of every model that is runnin
 
 class Interceptor:
     def __init__(self, session: Session) -> None:
-        self.session, self.thread, self._mode = session, _Thread(), _Lowering(self)
-        self.audited = True  # products that escape are looked for, which slows every small operation
+        self.session, self.thread = session, _Thread()
+        self._mode = _Lowering(self)
         self.on_return: Callable[[], None] = lambda: None  # after each outermost call
         self._undo, self._wrapped = ExitStack(), session.sites.states
 
@@ -61,6 +64,7 @@ class Interceptor:
         """Give each module a forward that says where the model is."""
         self.session.begin()
         self.session.owner.interceptor = self
+        operators.watch(_is_product, afresh=True)
         self._wrap()
 
     def _wrap(self) -> None:
@@ -132,7 +136,7 @@ class Interceptor:
                 self._wrap()
         session.run.training.forward_begins(session.sites.group)
         thread.mixed = session.sites.narrow or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        audit = _Audit(self) if self.audited else nullcontext()
+        audit = operators.reported(_is_product, self._escaped)
         with compat.eager(self._bound), nullcontext() if compat.is_on(self._mode) else self._mode, audit:
             thread.modules.append(session.sites.model)
             _anywhere.modules.append(module)
@@ -145,8 +149,17 @@ class Interceptor:
         self.on_return()
         return result
 
+    def _escaped(self, name: str) -> None:
+        self.session.run.escaped[f"{self.session.sites.states[self.thread.modules[-1]].path or 'model'}: {name}"] += 1
+
     def lowered(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """The result of a torch function in LOWERINGS. Raises NotImplementedError for a form that it does not cover."""
+        layer, thread = None, self.thread
+        if (order := _LAYERS.get(func)) and not kwargs and len(args) in (2, 3):
+            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+            layer = linear_of(self.session, order((*args, None)), (func, thread.modules[-1], thread.mixed, autocast))
+            if layer and (y := layer.again()) is not None:
+                return y
         lowering, options = LOWERINGS[func], {key: value for key, value in kwargs.items() if key != "out_dtype"}
         tensors = _tensors(args, options)
         floats = [x for x in tensors if x.is_floating_point()]
@@ -156,9 +169,11 @@ class Interceptor:
         dtype, device = floats[0].dtype, floats[0].device.type
         if torch.is_autocast_enabled(device) and dtype != torch.float64:  # autocast acts only after a mode has looked
             dtype = torch.get_autocast_dtype(device)
-        call = Call(self.session, self.thread.modules[-1], dtype, self.thread.mixed)
+        call = Call(self.session, thread.modules[-1], dtype, thread.mixed)
         y = lowering(partial(attend if lowering is attention else gemm, call), *args, **options)
         y = y.to(kwargs.get("out_dtype") or (floats[0].dtype if lowering is grouped_mm else dtype))
+        if layer and call.planned:
+            layer.remember(call.planned[0], y)
         if func.__name__.endswith("_") and not func.__name__.endswith("__"):
             return args[0].copy_(y)  # type: ignore[no-any-return]
         return y
@@ -225,9 +240,11 @@ class _Forward:
 class _Lowering(TorchFunctionMode):
     def __init__(self, interceptor: Interceptor) -> None:
         super().__init__()
-        self.interceptor = interceptor
+        self.interceptor, self.session = interceptor, interceptor.session
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _passes(func) and not self.session.folded:
+            return func(*args, **kwargs) if kwargs else func(*args)
         interceptor, kwargs = self.interceptor, kwargs or {}
         session, modules = interceptor.session, interceptor.thread.modules
         if not modules:
@@ -246,8 +263,8 @@ class _Lowering(TorchFunctionMode):
                     "use a loop or a batch, and backward()."
                 )
             try:
-                options = {key: value for key, value in kwargs.items() if key != "out"}
-                with compat.no_dispatch_modes():  # The audit is not for the emulator's own operations.
+                options = kwargs and {key: value for key, value in kwargs.items() if key != "out"}
+                with compat.no_dispatch_modes(), operators.unreported():  # These are the emulator's own.
                     if func in SCALED:
                         y = SCALED[func](session, *args, **options)
                     else:
@@ -256,21 +273,16 @@ class _Lowering(TorchFunctionMode):
             except NotImplementedError:
                 pass  # It runs natively, and the audit reports it.
         result = func(*args, **kwargs)
-        if func in _COPIES and args[0].ndim > 1 and not compat.is_transforming():
+        if func in _COPIES and compat.is_copy(result, args[0]) and args[0].ndim > 1 and not compat.is_transforming():
             session.sites.weights.note_copy(args[0], result, modules[-1])
         return result
 
 
-class _Audit(compat.DispatchMode):
-    def __init__(self, interceptor: Interceptor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.modules, self.session = interceptor.thread.modules, interceptor.session
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_product(name := func.overloadpacket.__name__):
-            self.session.run.escaped[f"{self.session.sites.states[self.modules[-1]].path or 'model'}: {name}"] += 1
-        with compat.no_function_modes():
-            return func(*args, **(kwargs or {}))
+@lru_cache(maxsize=4096)
+def _passes(func: Any) -> bool:
+    """Whether it is no product, and cannot copy a weight."""
+    watched = func in LOWERINGS or func in SCALED or func in _COPIES or func is _OPAQUE
+    return not (watched or _is_product(getattr(func, "__name__", "")))
 
 
 @cache

@@ -1,7 +1,7 @@
 """One product of a model, carried out as its layer's decision says."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from bittrue.gemm.operands import Side
 from bittrue.nn.intercept.sites import Site
 from bittrue.nn.intercept.weights import Weight
 from bittrue.nn.observers import Use, check_one_matrix
-from bittrue.nn.ops import bfloat, flash
+from bittrue.nn.ops import bfloat, flash, token
+from bittrue.nn.ops.compiled import Planned
 from bittrue.nn.ops.linear import Amaxes, execute, ready
 from bittrue.nn.ops.operands import bits_of, store, with_zeros
 from bittrue.nn.run import StoredWeight
@@ -43,6 +44,7 @@ class Call:
     module: Module  # whose forward is running
     dtype: torch.dtype  # that torch would compute it in
     mixed: bool  # the model as a whole runs in 16 bits, so a float32 product is float32 on purpose
+    planned: list[Planned] = field(default_factory=list)  # its products that could be repeated as they stand
 
     def is_native(self, decision: Decision) -> bool:
         return decision.native or (self.dtype == torch.float64 and not decision.covered)
@@ -100,11 +102,14 @@ def gemm(
     stack = weight and site.role != "conv" and weight.parameter.ndim == 3 and weight.is_view
     if stack and (held.codes or session.by_expert) and w.ndim > 2 and x.shape[:-2] == w.shape[:-2]:
         return torch.stack([gemm(call, *pair, op) for pair in zip(x, w, strict=True)])
-    x, right = transformed(x, held.transforms, "activations"), _Operand(site, w, sources[1], weight, held)
+    given, right = x, _Operand(site, w, sources[1], weight, held)
+    x = transformed(given, held.transforms, "activations")
     # An outer product, as in rotary embeddings, needs no tensor core.
     wide = session.wide(call.dtype, call.mixed or (site.role == "matmul" and x.shape[-1] == 1))
     decision = session.decide(site, label := right.label, wide)
     y = _native(call, x, right) if call.is_native(decision) else _emulated(call, x, right, decision, label, last)
+    if x is not given:
+        call.planned.clear()
     return _seen(session, Use(site, decision, x, w, weight, y)) if session.watchers and x.numel() else y
 
 
@@ -140,6 +145,8 @@ def _emulated(call: Call, x: Tensor, right: _Operand, decision: Decision, label:
     def compute() -> Tensor:
         a = store(to_array(x.to(call.dtype) if call.dtype in NARROW_DTYPES else x), way, 0, amax[0])
         b = _weight(session, right, way, given, amax[1]) if right.weight else store(to_array(w), way, 1, amax[1])
+        if right.weight and not decision.rule.delayed:
+            call.planned.append(Planned(site, right.held, b, way, amax[0]))
         y = bfloat.linear(a, b, way) if last and call.dtype == torch.bfloat16 else None
         return execute(a, b, way, x.device) if y is None else y
 
@@ -201,10 +208,17 @@ def attend(
     """`shared` says that query heads may share key heads."""
     session = call.session
     site, wide = session.sites.of(call.module, None, None), session.wide(call.dtype, call.mixed)
-    k, v = (session.cache.read(site.layer, x) for x in (k, v))
-    q, k, v = (x.to(call.dtype) for x in (q, k, v))
     labels = [f"{site.layer.path}:{product}" for product in ("scores", "values")]
     decisions = [session.decide(site, label, wide, fused=True) for label in labels]
+    if not (call.is_native(decisions[0]) or session.watchers or session.cache.measured is not None):
+        way, narrow = decisions[0].forward, session.cache.narrowing(site.layer)
+        if (out := token.attend(q, k, v, mask, pattern, shared, way, call.dtype, narrow)) is not None:
+            session.cache.skip(site.layer)
+            for decision in decisions:
+                session.run.count(decision.forward.datapath, decision.forward.note)
+            return out
+    k, v = (session.cache.read(site.layer, x) for x in (k, v))
+    q, k, v = (x.to(call.dtype) for x in (q, k, v))
     if call.is_native(decisions[0]):
         session.run.native += 2
         kind = torch.promote_types(call.dtype, torch.float32)

@@ -23,6 +23,16 @@ class Cache(threading.local):
     def enter(self, state: LayerState) -> None:
         self._turns.pop(state, None)
 
+    def narrowing(self, state: LayerState) -> tuple[Scheme, tuple[float, float] | None] | None:
+        """For a kernel that rounds keys and values as it loads them. With no amaxes, `read` must be asked."""
+        if not (self._scheme and state.planned and state.name in self._names):
+            return None
+        return self._scheme, None if state in self._turns else state.cache_amax
+
+    def skip(self, state: LayerState) -> None:
+        """Such a kernel has read both."""
+        self._turns[state] = 1
+
     def read(self, state: LayerState, x: Tensor) -> Tensor:
         if not ((self._scheme or self.measured is not None) and state.planned and state.name in self._names):
             return x

@@ -44,6 +44,9 @@ class LiveCodes:
         entry.call = self.call
         return entry.derived
 
+    def keeps(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._entries
+
     def forget(self, frozen_too: bool = True) -> None:
         kept = {key: each for key, each in self._entries.items() if not each.mark.parameter.requires_grad}
         self._entries = {} if frozen_too else kept

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bittrue.formats.elements import FloatFormat
+from bittrue.formats.elements import FP32, FloatFormat
 from bittrue.formats.sparsity import GROUPS
 from bittrue.hardware.arithmetic.datapath import Datapath
 from bittrue.kernels.cpu import numbers
@@ -29,11 +29,15 @@ class FusedLayout:
     emin: int  # of the format that the datapath holds the operand in
     scaled: bool
     group: int  # of a sparse A, or 0
+    flushed: bool = False  # subnormals count as zero
+    signs: int = 0  # If not 0, a word for each patch's row says which values have this sign, then which the other.
 
     @property
     def planes(self) -> dict[str, tuple[Type, int]]:
         exponents = {"exponents": (I16, 2 * WIDTH)} if self.scaled else {}
-        return {"values": (F32, 4 * WIDTH), "gaps": (I8, WIDTH << bool(self.group)), **exponents, "ranges": RANGES}
+        signs = {"signs": (I32, 4 * WIDTH // RUN)} if self.signs else {}
+        gaps = I8, WIDTH << bool(self.group)
+        return {"values": (F32, 4 * WIDTH), "gaps": gaps, **exponents, **signs, "ranges": RANGES}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         least, greatest = code.variable(code.constant(-DEAD, I32, RUN)), code.variable(code.constant(DEAD, I32, RUN))
@@ -43,6 +47,7 @@ class FusedLayout:
             gaps += patch.k * WIDTH
             for i in range(2 * RUN):
                 gaps[i * WIDTH] = code.constant(_FAR, I8, RUN)
+        signs = code.variable(code.constant(0, I32, RUN))
         with code.loop(0, RUN) as k:
             if patch.scale:
                 significand, e = self._split(patch.at(k))
@@ -53,8 +58,12 @@ class FusedLayout:
                 (panel.plane("exponents") + first)[k * WIDTH] = e.to(I16)
             else:
                 x = numbers.decode(patch.at(k), self.fmt)
+                x = x.where(abs(x) < 2.0**self.emin, 0) if self.flushed else x
                 high = e = self._exponent(x)
             values[k * WIDTH] = x
+            if self.signs:
+                own, other = (x > 0, x < 0)[:: self.signs]
+                signs.value = signs.value + signs.value + own.to(I32) + (other.to(I32) << RUN)
             least.value, greatest.value = least.value.where(x.ne(0), least.value.min(e)), greatest.value.max(high)
             gap = (_TOP - e).where(x.eq(0), _FAR).to(I8)
             if self.group:
@@ -64,6 +73,8 @@ class FusedLayout:
                     stored[i * WIDTH] = before.where(place.eq(i), before.call("umin", gap))
             else:
                 gaps[k * WIDTH] = gap
+        if self.signs:
+            panel.plane("signs")[patch.k // RUN * WIDTH + patch.row] = signs.value
         wild = (greatest.value > _TOP) | (least.value < -_HELD) & self.scaled
         note_range(panel, patch, least.value, greatest.value.where(wild, WILD))
 
@@ -90,10 +101,19 @@ class FusedLayout:
 def layouts(dp: Datapath) -> list[FusedLayout]:
     formats = [fmt for fmt in dp.inputs if isinstance(fmt, FloatFormat)]
     groups = GROUPS[dp.sparsity] if dp.sparsity else 0, 0
+    signs = (1, -1) if floors_terms(dp) else (0, 0)
     return [
-        FusedLayout(fmt, (dp.widen or fmt).emin, bool(dp.scale), group)
-        for fmt, group in zip(formats, groups, strict=True)
+        FusedLayout(fmt, (dp.widen or fmt).emin, bool(dp.scale), group, dp.kind == "pairwise", sign)
+        for fmt, group, sign in zip(formats, groups, signs, strict=True)
     ]
+
+
+def floors_terms(dp: Datapath) -> bool:
+    """Whether a whole step's sum fits beside the leading bits of a float32, as `steps.floored` needs."""
+    narrow = all(isinstance(fmt, FloatFormat) and fmt.mantissa_bits < 11 and fmt.emin > -_HELD for fmt in dp.inputs)
+    plain = dp.kind == "fused" and dp.terms % RUN == 0 and dp.interleave == 1 and not dp.sparsity
+    cuts = dp.rounding == "toward_zero" and dp.accumulate == FP32
+    return narrow and plain and cuts and 4 * dp.terms + 3 << dp.align_bits <= 1 << 22
 
 
 def position(dp: Datapath, term: Value, later: int = 0) -> Value:
@@ -108,7 +128,8 @@ class Tops:
     def __init__(self, tile: Tile) -> None:
         self.tile, self.words = tile, tile.code.array(I32, WIDTH * WIDTH // 4)
 
-    def find(self, k: Value, floor: int) -> None:
+    def find(self, k: Value, floor: int, every: int = 1) -> None:
+        """Among `every` so many terms from `k`."""
         tile, code, dp = self.tile, self.tile.code, self.tile.dp
         lanes, words, span = code.target.lanes, tile.height(code.target.registers // 4), 2 if dp.sparsity else 1
         unroll, fourfold = math.gcd(dp.terms * span, 2), [lane // 4 for lane in range(4 * lanes)]
@@ -116,8 +137,8 @@ class Tops:
         with tile.blocks(4 * words, 2 * lanes) as (row, column):
             least = [code.variable(code.constant(_FAR, I8, 4 * lanes)) for _ in spots]
             a, b = (side.plane("gaps") + (k * (span * WIDTH) + at) for side, at in ((tile.a, row), (tile.b, column)))
-            with code.loop(0, dp.terms * span, unroll) as term:
-                for later in range(unroll):
+            with code.loop(0, dp.terms * span, math.lcm(unroll, every)) as term:
+                for later in range(0, unroll, every):
                     at = position(dp, term, later) * WIDTH
                     of_b = {j: (b + at).load(j, lanes).shuffle(fourfold) for j in (0, lanes)}
                     for (i, j), gap in zip(spots, least, strict=True):

@@ -7,20 +7,22 @@ the exponents that were noted at packing prove it exact.
 
 import math
 import operator
+from collections.abc import Iterator
 from functools import reduce
 
 from bittrue.formats.elements import FP32
 from bittrue.hardware.arithmetic.datapath import Datapath
 from bittrue.kernels.cpu import numbers
 from bittrue.kernels.cpu.panels import WIDTH
-from bittrue.kernels.cpu.steps.aligning import Tops, position
+from bittrue.kernels.cpu.steps.aligning import Tops, floors_terms, position
 from bittrue.kernels.cpu.steps.aligning import layouts as layouts
+from bittrue.kernels.cpu.steps.floored import Floored
 from bittrue.kernels.cpu.storage import RUN
 from bittrue.kernels.cpu.tile import DEAD, Tile, convert, cut, top_exponent
 from bittrue.kernels.llvm.code import Code, Memory
 from bittrue.kernels.llvm.values import BOOL, F32, F64, I32, Value, joined, typed
 
-_HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
+HIGHEST = 90  # Below 2^90, the quick path's sums stop growing before float32 overflows.
 _TOWARD_ZERO = 11  # as AVX-512 names it in an instruction
 
 
@@ -28,7 +30,12 @@ def has_quick_path(dp: Datapath) -> bool:
     """Products must be exact in float32, a few cut terms, each below 2^(F+2), must add up in an int32, and a step must
     hold whole sparse groups."""
     whole_groups = dp.terms % (layouts(dp)[0].group // 2 or 1) == 0
-    return _product_bits(dp) <= 24 and dp.align_bits <= 27 and (dp.floor or 0) <= _HIGHEST and whole_groups
+    return _product_bits(dp) <= 24 and dp.align_bits <= 27 and (dp.floor or 0) <= HIGHEST and whole_groups
+
+
+def lowest_exponent(dp: Datapath) -> int:
+    """From here up, 2^(F - E), 2^(E - F) and every bit of a product are normal float32 numbers."""
+    return max(dp.align_bits + 1, _product_bits(dp)) - 126
 
 
 def _product_bits(dp: Datapath) -> int:
@@ -59,15 +66,14 @@ class _Steps:
         self.tile, self.code, self.dp, self.acc = tile, tile.code, tile.dp, acc
         self.wild = self.code.variable(self.code.constant(0, BOOL))  # some c may be beyond the quick path's range
         self.c_emin = self.code.variable(self.code.constant(0, I32))
-        # From this exponent up, 2^(F - E), 2^(E - F) and every bit of a product are normal float32 numbers.
-        self.lowest = max(self.dp.align_bits + 1, _product_bits(self.dp)) - 126
+        self.lowest = lowest_exponent(self.dp)
 
     def run(self, k: Value, offset: Value) -> None:
         if not has_quick_path(self.dp):
             self.general(k + offset)
             return
         least, greatest = self.tile.exponent_range(k)
-        exact = (least >= self.lowest) & (greatest <= _HIGHEST) & ~self.wild.value
+        exact = (least >= self.lowest) & (greatest <= HIGHEST) & ~self.wild.value
         with self.code.either(exact) as (quick, general):
             with quick:
                 self.quick(k + offset)
@@ -75,7 +81,7 @@ class _Steps:
                 self.general(k + offset)
 
     def note(self, c: Value) -> None:
-        tame = c.eq(0) | (abs(c) >= 2.0**self.lowest) & (abs(c) < 2.0**_HIGHEST)
+        tame = c.eq(0) | (abs(c) >= 2.0**self.lowest) & (abs(c) < 2.0**HIGHEST)
         self.wild.value |= (~tame).any()
 
     def general(self, k: Value) -> None:
@@ -109,16 +115,23 @@ class _Steps:
         # Raising the floor to `lowest` changes nothing: only c can lie below it, and then has no bit to lose.
         floor = self.lowest if dp.floor is None else max(dp.floor, self.lowest)
         tops.find(k, floor)
+
+        def powers(row: Value, column: Value) -> Iterator[Value]:
+            """The bits of 2^E, for each row of a block."""
+            self.tile.prefetch(k, row, height, ("values", "gaps", "ranges", *["signs"] * floors_terms(dp)))
+            for i, products in enumerate(tops.powers(row, column, height, lanes)):
+                c = (self.acc + (row * WIDTH + column)).load(i * WIDTH, lanes)
+                top = products.max(c.bits & 0x7F800000)
+                yield top.where(c.ne(0), top.max(dp.sum_format.emin + 127 << 23)) if dp.sum_format.emin > floor else top
+
+        if floors_terms(dp) and (target.arm or (target.x86 and target.lanes > 4)):
+            step = Floored(self.tile, k)
+            with self.code.toward_zero(), self.tile.blocks(height, lanes) as (row, column):
+                step.block(self.acc + (row * WIDTH + column), row, column, list(powers(row, column)))
+            return
         with self.tile.blocks(height, lanes) as (row, column):
             acc = self.acc + (row * WIDTH + column)
-            self.tile.prefetch(k, row, height, ("values", "gaps", "ranges"))
-            scales = []
-            for i, products in enumerate(tops.powers(row, column, height, lanes)):
-                c = acc.load(i * WIDTH, lanes)
-                top = products.max(c.bits & 0x7F800000)  # 2^E
-                if dp.sum_format.emin > floor:
-                    top = top.where(c.ne(0), top.max(dp.sum_format.emin + 127 << 23))
-                scales.append(((254 + dp.align_bits << 23) - top).view(F32))
+            scales = [((254 + dp.align_bits << 23) - top).view(F32) for top in powers(row, column)]
             run = 1 << 29 - dp.align_bits  # terms that one int32 can hold
             parts = [self.sums(k, at, min(at + run, dp.terms), row, column, scales) for at in range(0, dp.terms, run)]
             self.store(acc, parts, scales)

@@ -1,21 +1,23 @@
 """The packed FP4 step: a group of 16 products is an exact dot product of bytes, and only whole groups are aligned."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
 from bittrue.formats.elements import E2M1, FP32
 from bittrue.hardware.arithmetic.datapath import GROUP, Datapath
 from bittrue.kernels.cpu import numbers
+from bittrue.kernels.cpu.dots import byte_dot
 from bittrue.kernels.cpu.panels import WIDTH, Panel, Patch
-from bittrue.kernels.cpu.tile import DEAD, RANGES, WILD, Tile, convert, cut, note_range, top_exponent
+from bittrue.kernels.cpu.tile import DEAD, RANGES, WILD, Tile, convert, cut, cut_to_result, note_range, top_exponent
 from bittrue.kernels.llvm.code import Code
-from bittrue.kernels.llvm.values import F32, F64, I8, I16, I32, I64, Type, Value, typed
+from bittrue.kernels.llvm.values import F32, F64, I8, I32, I64, Type, Value
 
 _WORDS = GROUP // 4
 _CHOICES = [(i, j) for j in range(4) for i in range(j)]  # of two pairs among four
-_RANGE = 110  # The quick path keeps to exponents within this, where a step's sum is a normal float32.
-_LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
+RANGE = 110  # The quick path keeps to exponents within this, where a step's sum is a normal float32.
+LIFT = 12  # An element is held as twice its value. B's are lifted by this, as x86 multiplies unsigned by signed.
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,12 @@ class GroupedLayout:
         per_group = dict.fromkeys(("exponents", "live", "offsets"), (I32, 4 * WIDTH // GROUP))
         words = {"bytes": (I32, WIDTH * (3 if self.sparse and self.side == "b" else 1))}
         partners = {"partners": (I32, WIDTH)} if self.sparse and self.side == "a" else {}
-        return {**words, **partners, "scales": (F64, 8 * WIDTH // GROUP), **per_group, "ranges": RANGES}
+        return {**words, **partners, "scales": (F32, 4 * WIDTH // GROUP), **per_group, "ranges": RANGES}
 
     def pack(self, code: Code, panel: Panel, patch: Patch) -> None:
         assert patch.scale
-        wholes = [_doubled(patch.four(k).view(I8)) for k in range(0, GROUP, 4)]
-        words = [(whole + _LIFT if self.side == "b" else whole).view(I32) for whole in wholes]
+        wholes = [doubled(patch.four(k).view(I8)) for k in range(0, GROUP, 4)]
+        words = [(whole + LIFT if self.side == "b" else whole).view(I32) for whole in wholes]
         if self.sparse and self.side == "b":
             pairs = [pair for word in words for pair in (word & 0xFFFF, word.lshr(16))]
             words = [pairs[eight + i] | pairs[eight + j] << 16 for eight in (0, 4) for i, j in _CHOICES]
@@ -58,7 +60,7 @@ class GroupedLayout:
         live = reduce(operator.or_, bits)
         significand, e = patch.scale
         at = patch.k // GROUP * WIDTH + patch.row
-        panel.plane("scales")[at] = significand.to(F64) * numbers.power_of_two(e - 1, F64)
+        panel.plane("scales")[at] = numbers.scaled(significand, e - 1)
         panel.plane("exponents")[at] = e
         panel.plane("live")[at] = live = live.where(significand.eq(0), 0)
         note_range(
@@ -66,10 +68,10 @@ class GroupedLayout:
         )
         if self.side == "a":  # This takes B's lift out of a dot product.
             four = reduce(operator.add, wholes).view(I32)
-            panel.plane("offsets")[at] = reduce(operator.add, (four << 8 * i >> 24 for i in range(4))) * -_LIFT
+            panel.plane("offsets")[at] = reduce(operator.add, (four << 8 * i >> 24 for i in range(4))) * -LIFT
 
 
-def _doubled(codes: Value) -> Value:
+def doubled(codes: Value) -> Value:
     """Twice the value of E2M1 codes, a byte each: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign."""
     size = codes & 7
     size += size.call("usub.sat", 4) + size.call("usub.sat", 6) * 2
@@ -96,13 +98,15 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
         step, emin = _Step(tile, k // GROUP * WIDTH), c_emin.where(k > start, dp.sum_format.emin)
         least, greatest = tile.exponent_range(k)
         own_bit = least - 2 * (E2M1.mantissa_bits + dp.scale.mantissa_bits)
-        last_bit.value = last_bit.value.min(own_bit)
         top = greatest.max(DEAD if dp.floor is None else dp.floor)
+        with code.when((top - dp.align_bits > last_bit.value) & (k > start)):  # The low bits of a c are soon cut.
+            last_bit.value = _last_bit(tile)
+        last_bit.value = last_bit.value.min(own_bit)
         # A sum that sets the alignment loses no bit of its own, so it need only spare this step's terms.
-        largest = ((own_bit if dp.align_bits >= FP32.mantissa_bits else last_bit.value) + dp.align_bits).min(_RANGE)
+        largest = ((own_bit if dp.align_bits >= FP32.mantissa_bits else last_bit.value) + dp.align_bits).min(RANGE)
         with code.when(numbers.exponent(size.value).to(I32) > largest):
             size.value = _largest_sum(tile)
-        exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -_RANGE) & (top <= _RANGE)
+        exact = (top - dp.align_bits <= last_bit.value) & (last_bit.value > -RANGE) & (top <= RANGE)
         with code.either(exact & (numbers.exponent(size.value).to(I32) <= largest)) as (quick, general):
             with quick:
                 step.quick()
@@ -145,8 +149,8 @@ class _Step:
         at = self.tile.b.plane(plane) + (self.first * (stretch * self.span) + column)
         return at.load(index * WIDTH, self.lanes)
 
-    def term(self, row: Value, column: Value, groups: range) -> tuple[Value, Value]:
-        """The dot product of groups that share their scales, and the product of those scales."""
+    def term(self, row: Value, column: Value, groups: range) -> tuple[Value, Value, Value]:
+        """The dot product of groups that share their scales, and those two scales."""
         dot, pairs = reduce(Value.__add__, (self.of_a("offsets", row, group) for group in groups)), []
         for word in range(groups.start * _WORDS, groups.stop * _WORDS):
             if self.dp.sparsity:
@@ -155,24 +159,46 @@ class _Step:
             else:
                 right = self.of_b("bytes", column, word, _WORDS)
             pairs.append((right, self.of_a("bytes", row, word, _WORDS).spread(self.lanes)))
-        scales = self.of_a("scales", row, groups.start) * self.of_b("scales", column, groups.start * self.span)
-        return _byte_dot(self.tile.code, dot.spread(self.lanes), pairs).to(F64), scales
+        scales = self.of_a("scales", row, groups.start), self.of_b("scales", column, groups.start * self.span)
+        return byte_dot(self.tile.code, dot.spread(self.lanes), pairs), *scales
 
     def quick(self) -> None:
-        """The exact sum, cut to the result's width."""
-        dp, height = self.dp, self.tile.height(self.tile.code.target.registers // 16)
+        """The exact sum, cut to the result's width. The products' own sum nearly always fits a float32."""
+        code, dp, acc = self.tile.code, self.dp, self.tile.acc
+        if not code.target.x86:
+            self.wide()
+            return
+        sums = code.array(F32, WIDTH * WIDTH)
+        with code.exactness() as exact:
+            self.sums(F32, lambda row, column, total: sums.__setitem__(row * WIDTH + column, total))
+        with code.either(exact.value) as (narrow, wide):
+            with narrow, code.toward_zero(), code.loop(0, self.tile.rows * WIDTH, WIDTH) as i:
+                acc[i] = cut_to_result(code.load_some(sums + i, self.tile.columns, WIDTH) + acc.load(i, WIDTH), dp)
+            with wide:
+                self.wide()
+
+    def wide(self) -> None:
+        def add(row: Value, column: Value, total: Value) -> None:
+            acc = self.tile.at(row, column)
+            acc[0] = cut_to_result(total + acc.load(0, self.lanes).to(F64), self.dp).to(F32)
+
+        self.sums(F64, add)
+
+    def sums(self, element: Type, take: Callable[[Value, Value, Value], None]) -> None:
+        dp, code = self.dp, self.tile.code
+        height = self.tile.height(code.target.registers // (8 if element == F32 else 16))
         together = 2 if dp.block % 32 == dp.terms % 32 == 0 else 1
-        dropped = 52 - (dp.result_bits or FP32.mantissa_bits)
         with self.tile.blocks(height, 2 * self.lanes) as (top, left):
             self.tile.prefetch(self.first // WIDTH * GROUP, top, height, ("bytes", "scales", "offsets", "ranges"))
             spots = [(top + i, left + j * self.lanes) for i in range(height) for j in range(2)]
-            totals = [self.tile.at(*spot).load(0, self.lanes).to(F64) for spot in spots]
-            for group in range(0, dp.terms // GROUP, together):
-                for i, spot in enumerate(spots):
-                    dot, scales = self.term(*spot, range(group, group + together))
-                    totals[i] = dot.call("fmuladd", scales, totals[i])
+            totals = [code.variable(code.constant(0, element, self.lanes)) for _ in spots]
+            with code.loop(0, dp.terms // GROUP * WIDTH, together * WIDTH) as later:
+                step = _Step(self.tile, self.first + later)
+                for total, spot in zip(totals, spots, strict=True):
+                    dot, of_a, of_b = (x.to(element) for x in step.term(*spot, range(together)))
+                    total.value = (dot * of_b).call("fmuladd", of_a, total.value)
             for spot, total in zip(spots, totals, strict=True):
-                self.tile.at(*spot)[0] = (total.bits & -1 << dropped).view(F64).to(F32)
+                take(*spot, total.value)
 
     def general(self, c_emin: Value) -> None:
         dp, span, groups = self.dp, self.span, range(self.dp.terms // GROUP)
@@ -188,30 +214,6 @@ class _Step:
             scale = numbers.power_of_two(dp.align_bits - top, F64)
             total = cut(c, scale)
             for group in groups:
-                dot, scales = self.term(row, column, range(group, group + 1))
-                total += cut(dot * scales, scale)
+                dot, of_a, of_b = (x.to(F64) for x in self.term(row, column, range(group, group + 1)))
+                total += cut(dot * (of_a * of_b), scale)
             self.tile.at(row, column)[0] = convert(total * numbers.power_of_two(top - dp.align_bits, F64), dp)
-
-
-def _byte_dot(code: Code, total: Value, pairs: list[tuple[Value, Value]]) -> Value:
-    """`total` plus, in each 32-bit lane, the products of the unsigned and the signed bytes of each pair of words."""
-    lanes, features = total.lanes, code.target.features
-    if ("avx512vnni" if lanes == 16 else "avxvnni") in features:
-        for u, s in pairs:
-            total = total.intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.ir.type, [total, u, s])
-        return total
-    if "dotprod" in features:  # Arm's multiplies signed bytes, and the unsigned ones are small enough to pass as such.
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        for u, s in pairs:
-            total = total.intrinsic(name, total.ir.type, [total, u.view(I8), s.view(I8)])
-        return total
-    halves = code.constant(0, I16, 2 * lanes)
-    for u, s in pairs:
-        if lanes > 4:
-            name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-            halves += total.intrinsic(name, typed(I16, 2 * lanes), [u.view(I8), s.view(I8)])
-        else:
-            u, s = u.view(I16), s.view(I16)
-            halves += (u & 0xFF) * (s << 8 >> 8) + u.lshr(8) * (s >> 8)
-    summed = halves + (halves.view(I32) << 16).view(I16)
-    return total + (summed.view(I32) >> 16)

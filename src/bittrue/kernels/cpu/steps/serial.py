@@ -69,9 +69,10 @@ def chain(tile: Tile, start: Value, stop: Value, c_emin: Value, has_c: Value) ->
 
 
 def _add(step: Value, c: Value, dp: Datapath) -> Value:
-    if dp.kind != "integer":
-        return step + c
-    whole = step.to(I64 if step.element == F64 else I32)
+    return add_whole(step.to(I64 if step.element == F64 else I32), c, dp) if dp.kind == "integer" else step + c
+
+
+def add_whole(whole: Value, c: Value, dp: Datapath) -> Value:
     if not dp.saturate:
         return whole.to(I32) + c
     return (whole.to(I64) + c.to(I64)).max(-(2**31)).min(2**31 - 1).to(I32)
