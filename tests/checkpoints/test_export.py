@@ -356,7 +356,11 @@ def test_an_export_that_stops_leaves_no_trace(stop, status, existing, export, fo
             signal.raise_signal(stop)
 
     monkeypatch.setattr(files, "_write_shard", save)
-    said = export(folder, "int8", "--force", "--shard-size", "50kB", status=status)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    try:
+        said = export(folder, "int8", "--force", "--shard-size", "50kB", status=status)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert stop or "No space left" in said
     assert contents(tmp_path) == before
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 _NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._dispatch_key_parse(_NAME)  # type: ignore[arg-type]
+_KEY = torch._C._dispatch_key_parse(_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 
 
@@ -29,9 +29,9 @@ _modules = 0  # that were imported when the operators were last listed
 
 @cache
 def _library(namespace: str) -> Any:
-    library = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library(namespace, "IMPL")
     if namespace == "_":
-        library.fallback(torch.library.fallthrough_kernel, _NAME)  # type: ignore[no-untyped-call]
+        library.fallback(torch.library.fallthrough_kernel, _NAME)
     return library
 
 
@@ -77,4 +77,4 @@ def reported(wanted: Callable[[str], bool], listener: Callable[[str], None]) -> 
 
 
 def unreported() -> AbstractContextManager[None]:
-    return torch._C._ExcludeDispatchKeyGuard(_KEYS)  # type: ignore[return-value]
+    return torch._C._ExcludeDispatchKeyGuard(_KEYS)

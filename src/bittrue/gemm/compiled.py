@@ -41,12 +41,8 @@ class Compiled:
     def __init__(self, launches: list[Launch], status: NDArray[np.int64]) -> None:
         self._run, self._status = Program(launches).run, status.data
         first, last = launches[0], launches[-1]
-        self._first, self._last, self._x, self._out = (
-            first.words.data,
-            last.words.data,
-            first.place("x"),
-            last.place("out"),
-        )
+        self._first, self._last = first.words.data, last.words.data
+        self._x, self._out = first.place("x"), last.place("out")
         self._bias = last.place("bias") if "bias" in last.kernel.arguments else 0
 
     def __call__(self, x: int, bias: int, out: int) -> bool:
@@ -66,7 +62,7 @@ def compiled(given: Layer) -> Compiled | None:
     builder = _Builder(given)
     if dp is None:
         weights = None if isinstance(b, Prepared) else ideal.streamed(b, way.inputs[1], way.rounding)
-        return weights and Compiled(list(builder.streamed(weights)), builder.status)
+        return Compiled(list(builder.streamed(weights)), builder.status) if weights else None
     if not (isinstance(b, Prepared) and b.rows and not b.batch and dp.accumulate in (el.FP32, el.INT32)):
         return None
     return Compiled(list(builder.bit_true(b)), builder.status)

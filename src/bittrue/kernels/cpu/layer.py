@@ -90,10 +90,8 @@ def finish(
     """The twin of `gemm.epilogue`, then the bias. `tensors` holds both operands' per-tensor scales, or 1."""
     m, n = code.integer("m"), code.integer("n")
     with code.tasks():
-        alpha, bad = (
-            code.memory("tensors", F32)[0] * code.memory("tensors", F32)[1],
-            code.variable(code.constant(0, BOOL, RUN)),
-        )
+        alpha = code.memory("tensors", F32)[0] * code.memory("tensors", F32)[1]
+        bad = code.variable(code.constant(0, BOOL, RUN))
         with code.loop(0, m) as row, code.loop(0, n, RUN) as at:
             y = code.load_some(code.memory("sums", I32 if integers else F32) + (row * n + at), n - at, RUN).to(F32)
             if by_row:

@@ -50,11 +50,9 @@ def choose(amax: Value, top: Value, scheme: Scheme) -> Scale:
         return Scale(_inverse(factor).bits, _inverse(factor), factor)
     exact = (amax / scheme.full_scale).max(max(_TINY, fmt.smallest)).min(_HUGE)
     code, value = _rounded(exact.where(amax.eq(0), 1), fmt)
-    return (
-        Scale(code, value, _inverse(value))
-        if isinstance(scheme.element, IntFormat)
-        else Scale(code, value, value, True)
-    )
+    if isinstance(scheme.element, IntFormat):
+        return Scale(code, value, _inverse(value))
+    return Scale(code, value, value, divide=True)
 
 
 def _inverse(x: Value) -> Value:

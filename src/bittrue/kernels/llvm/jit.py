@@ -45,7 +45,7 @@ class Kernel:
 
 
 class Launch:
-    """A kernel with its arguments. Arrays pass by address, and an argument that this variant does not read is ignored."""
+    """A kernel with its arguments. Arrays pass by address, and one that this variant does not read is ignored."""
 
     def __init__(self, kernel: Kernel, tasks: int, arguments: Mapping[str, Argument]) -> None:
         self.kernel, self.tasks, self._alive = kernel, tasks, arguments

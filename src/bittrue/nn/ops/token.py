@@ -98,6 +98,6 @@ def _kernels(
         return None
     if (way.datapath and not attention.covers(way.datapath)) or (cache and not scales.covers(cache)):
         return None
-    dp, hidden = way.datapath or Datapath((fmt, fmt)), DTYPES.get(mask, bool(mask))  # type: ignore[arg-type]
+    dp, hidden = way.datapath or Datapath((fmt, fmt)), DTYPES.get(mask, bool(mask))
     form = attention.Form(dp, way.datapath is None, DTYPES[source], DTYPES[dtype], cache, hidden, tile)
     return kernel(attention.scores, form), kernel(attention.values, form)

@@ -1,4 +1,4 @@
-"""Attention for one query a head, in the tiles and the order of FlashAttention: a kernel on each side of the exponential.
+"""Attention for one query a head, in FlashAttention's tiles and order: a kernel on each side of the exponential.
 
 Keys and values are rounded as they are loaded, so no narrow copy of the cache is made.
 """
@@ -64,15 +64,15 @@ class _Head:
 
     def memory(self, name: str, bits: int, shared: bool = False) -> Memory:
         code, head = self.code, self.head // self.code.integer("group") if shared else self.head
-        return code.memory(name, integer(bits)) + (
-            self.batch * code.integer(f"{name}_batch") + head * code.integer(f"{name}_head")
-        )
+        offset = self.batch * code.integer(f"{name}_batch") + head * code.integer(f"{name}_head")
+        return code.memory(name, integer(bits)) + offset
 
     def chain(self, c: Value) -> "fused.Chain | _Ideal":
         return (_Ideal if self.form.ideal else fused.Chain)(self.code, self.row, c)
 
     def scale(self) -> scales.Scale | None:
-        return self.form.cache and scales.choose(self.code.real("amax"), self.code.real("amax"), self.form.cache)
+        amax = self.code.real("amax")
+        return scales.choose(amax, amax, self.form.cache) if self.form.cache else None
 
     def codes(self, stored: Value, scale: scales.Scale | None = None) -> Value:
         form, codes = self.form, stored.to(I32, unsigned=True)
@@ -116,9 +116,8 @@ def scores(code: Code, form: Form) -> None:
                 highest.value = highest.value.max(score)
             most = highest.value.reduce("fmax")
             with code.loop(start, stop, lanes) as first:
-                code.store_some(
-                    weights + first, stop - first, code.load_some(weights + first, stop - first, lanes) - most
-                )
+                score = code.load_some(weights + first, stop - first, lanes)
+                code.store_some(weights + first, stop - first, score - most)
             weights[keys + tile], top.value = top.value - most, most
 
 

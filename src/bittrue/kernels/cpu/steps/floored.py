@@ -34,8 +34,8 @@ class Floored:
             sums.append(code.variable((starts[-1].bits + units).view(F32)))
         with code.loop(0, dp.terms * WIDTH, 2 * WIDTH) as at:
             for later in (0, WIDTH):
-                b = (self.b + (at + column)).load(later, lanes)
+                of_b = (self.b + (at + column)).load(later, lanes)
                 for i, total in enumerate(sums):
-                    total.value = b.call("fma", (self.a + (at + row))[later + i], total.value)
+                    total.value = of_b.call("fma", (self.a + (at + row))[later + i], total.value)
         for i, (total, start) in enumerate(zip(sums, starts, strict=True)):
             acc[i * WIDTH] = cut_to_result(total.value - start, dp)

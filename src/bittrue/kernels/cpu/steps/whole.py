@@ -18,13 +18,8 @@ _RUN = 128  # of k: short enough for both panels to stay in the first-level cach
 def covers(dp: Datapath) -> bool:
     """A sum that saturates must first fit 32 bits, where one that wraps need not."""
     fits = not dp.saturate or dp.terms << dp.inputs[0].bits + dp.inputs[1].bits <= 1 << 31
-    return (
-        dp.kind == "integer"
-        and fits
-        and not dp.sparsity
-        and dp.terms % 2 == 0
-        and max(f.max for f in dp.inputs) < 1 << 15
-    )
+    short = all(fmt.max < 1 << 15 for fmt in dp.inputs)
+    return dp.kind == "integer" and fits and short and not dp.sparsity and dp.terms % 2 == 0
 
 
 @dataclass(frozen=True)
