@@ -28,12 +28,14 @@ benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[peers]'
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/generate.py
 	$(BIN)/python benchmarks/compare.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-lowest/installed: .venv/installed .ci/floors.py

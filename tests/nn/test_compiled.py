@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 import bittrue as bt
 from bittrue.formats.schemes import SCHEMES
+from bittrue.gemm import compiled
 from bittrue.gemm.compiled import Compiled
 from bittrue.kernels.cpu import layer
 from bittrue.testing import assert_same_bits
@@ -81,6 +82,14 @@ def test_recipes(gpu, recipe, rows, k, answers):
     check(nn.Linear(k, 37), recipe, activations(rows, k), gpu=gpu)
     assert len(answers) == 5
     assert all(answers[:3])
+
+
+@pytest.mark.parametrize("weights", ["int4", "nvfp4", "mxfp4", "nf4", "int8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("wide", ["bf16", "fp16"])
+def test_weights_that_the_gpu_expands(weights, wide, answers, monkeypatch):
+    monkeypatch.setattr(compiled, "_SLAB", 1)
+    check(nn.Linear(208, 150), recipe_of(wide, weights), activations(1, 208), gpu="h100")
+    assert answers[:3] == [True] * 3
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])

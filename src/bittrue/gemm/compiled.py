@@ -12,12 +12,15 @@ from bittrue.formats.elements import FloatFormat
 from bittrue.formats.schemes import Encoding, Scheme
 from bittrue.gemm import chains, ideal, operands
 from bittrue.gemm.operands import Prepared, Side
+from bittrue.hardware.arithmetic.product import Operand
 from bittrue.kernels.cpu import decode, layer, matmul
 from bittrue.kernels.cpu.rows import product as rows
+from bittrue.kernels.cpu.storage import RUN
 from bittrue.kernels.llvm.jit import Argument, Launch, kernel
 from bittrue.kernels.llvm.program import Program
 from bittrue.plans.routes import Route
 
+_SLAB = 1 << 19  # weights
 MOST_ROWS = ideal.FEW  # With more, planning takes next to none of the time, and the buffers would grow large.
 
 
@@ -63,9 +66,13 @@ def compiled(given: Layer) -> Compiled | None:
     if dp is None:
         weights = None if isinstance(b, Prepared) else ideal.streamed(b, way.inputs[1], way.rounding)
         return Compiled(list(builder.streamed(weights)), builder.status) if weights else None
-    if not (isinstance(b, Prepared) and b.rows and not b.batch and dp.accumulate in (el.FP32, el.INT32)):
+    if dp.accumulate not in (el.FP32, el.INT32):
         return None
-    return Compiled(list(builder.bit_true(b)), builder.status)
+    if isinstance(b, Prepared):
+        return Compiled(list(builder.bit_true(b)), builder.status) if b.rows and not b.batch else None
+    weights = ideal.streamed(b, way.stored[1], None)
+    launches = builder.expanded(weights) if weights and given.m == 1 and (weights.block or RUN) % RUN == 0 else None
+    return Compiled(launches, builder.status) if launches else None
 
 
 class _Builder:
@@ -107,6 +114,24 @@ class _Builder:
         yield from rows.launches(product, sums, self.status) if rows.covers(product) else matmul.launches(product, sums)
         self.tensors[1] = 1 if b.tensor_scale is None else b.tensor_scale
         yield self._finish(sums[0], of_rows, of_columns, a.tensor_scale is not None or b.tensor_scale is not None)
+
+    def expanded(self, weights: decode.Weights) -> list[Launch] | None:
+        """One row, and weights that the GPU reads in a wide format. They are expanded a slab at a time."""
+        way, k, n, (own, wide), dp = self.way, self.given.k, len(weights.codes), self.way.inputs, self.way.datapath
+        if not (dp and isinstance(wide, FloatFormat) and wide.bits == 16 and own == wide):
+            return None
+        height = max(32, _SLAB // k // 32 * 32)
+        x, slab = np.empty((1, 1, k), np.uint16), matmul.scratch(2 * height * k)[: 2 * height * k].view(np.uint16)
+        sums, found = np.empty((1, 1, n), np.float32), list(self._before_inputs())
+        found.append(self._narrow(wide, way.rounding, "stored", out=x))
+        for first in range(0, n, height):
+            codes = slab.reshape(1, height, k)[:, : n - first]
+            a, b = (Prepared(Operand(each, wide, k), ()) for each in (x, codes))
+            if not rows.covers(product := chains.product_of(a, b, dp, way.order)):
+                return None
+            found.append(decode.expansion(weights, first, codes[0], wide, way.rounding or "nearest_even"))
+            found += rows.launches(product, sums[..., first:], self.status)
+        return [*found, self._finish(sums[0], None, None, whole=False)]
 
     def _before_inputs(self) -> Iterator[Launch]:
         given, way = self.given, self.way

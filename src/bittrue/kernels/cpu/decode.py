@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.formats.elements import Format
+from bittrue.formats.elements import FloatFormat, Format
 from bittrue.kernels.cpu import numbers
 from bittrue.kernels.cpu.decoder import Decoder, Record
 from bittrue.kernels.cpu.elementwise import record_of
+from bittrue.kernels.cpu.storage import RUN, load_codes
 from bittrue.kernels.llvm import target
 from bittrue.kernels.llvm.code import Code, Memory
-from bittrue.kernels.llvm.jit import Launch, kernel
-from bittrue.kernels.llvm.values import F32, I8, I32, Value, joined
+from bittrue.kernels.llvm.jit import Argument, Launch, kernel
+from bittrue.kernels.llvm.values import F32, I8, I16, I32, Value, joined
 
 _TASK = 1 << 19  # weights
 _HEIGHT = 4  # rows of x that share each decoded weight
@@ -59,24 +60,45 @@ def launches(x: NDArray[np.float32], w: Weights, out: NDArray[np.float32]) -> It
     dealt = np.zeros((m + -m % height, k + -k % (lanes * share)), np.float32)
     yield kernel(_deal, share).launch(1, x=x, out=dealt, m=m, k=k, depth=dealt.shape[1])
     band = (_TASK // dealt.size // 16 + 1) * 16
+    record, arguments = _described(w)
+    run = kernel(_write, record, height, w.scales is not None, w.scale_format, w.block)
+    yield run.launch(-(-n // band), **arguments, x=dealt, out=out, band=band, m=m, n=n, k=k)
+
+
+def expansion(w: Weights, first: int, out: NDArray[np.uint16], fmt: FloatFormat, rounding: str) -> Launch:
+    """`out` gets the rows from `first`, rounded to a format of 16 bits. A row is a whole number of runs."""
+    (record, arguments), (n, k) = _described(w), out.shape
+    band = _TASK // 8 // k + 1
+    run = kernel(_expand, record, w.scale_format, w.block, fmt, rounding)
+    return run.launch(-(-n // band), **arguments, out=out, first=first, band=band, n=n, k=k)
+
+
+def _described(w: Weights) -> tuple[Record, dict[str, Argument]]:
     record, more = record_of(w.fmt)
     scales = None if w.scales is None else np.ascontiguousarray(w.scales, np.uint8 if w.scale_format else np.float32)
-    yield kernel(_write, record, height, scales is not None, w.scale_format, w.block).launch(
-        -(-n // band),
-        x=dealt,
-        codes=w.codes,
-        pitch=w.codes.strides[0],
-        scales=scales,
-        blocks=0 if scales is None else scales.shape[1],
-        sharing=w.height,
-        factor=float(w.factor),
-        out=out,
-        band=band,
-        m=m,
-        n=n,
-        k=k,
-        **more,
-    )
+    codes: dict[str, Argument] = {"codes": w.codes, "pitch": w.codes.strides[0], "factor": float(w.factor)}
+    return record, more | codes | {
+        "scales": scales,
+        "blocks": 0 if scales is None else scales.shape[1],
+        "sharing": w.height,
+    }
+
+
+def _expand(code: Code, fmt: Record, scale: Format | None, block: int | None, wide: FloatFormat, rounding: str) -> None:
+    n, k, band = map(code.integer, ("n", "k", "band"))
+    decoder = Decoder(code, fmt)
+    with code.tasks() as task, code.loop(task * band, (task * band + band).min(n)) as i:
+        row, size = i + code.integer("first"), block or k
+        codes, line = (
+            code.memory("codes") + row * code.integer("pitch"),
+            row // code.integer("sharing") * code.integer("blocks"),
+        )
+        with code.loop(0, k, size) as start:
+            stored = code.memory("scales", I8 if scale else F32)[line + start // size]
+            factor = (numbers.decode(stored.to(I32, unsigned=True), scale) if scale else stored) * code.real("factor")
+            with code.loop(start, (start + size).min(k), RUN) as at:
+                x = decoder.values(load_codes(code, codes, at, code.constant(RUN), fmt.bits)) * factor
+                code.memory("out", I16)[i * k + at] = numbers.encode(x, wide, rounding, "ieee", None).to(I16)
 
 
 def _deal(code: Code, share: int) -> None:
@@ -108,7 +130,7 @@ def _write(code: Code, fmt: Record, height: int, scaled: bool, scale: Format | N
             words = []
             for row in codes:
                 place, left = row + start * fmt.bits // 8, (k - start) * fmt.bits + 7 >> 3
-                code.prefetch(place + (pitch * count).max(_AHEAD))
+                code.prefetch(place + (pitch * count).max(_AHEAD), far=True)
                 words.append((place.load(0, 4 * lanes) if whole else code.load_some(place, left, 4 * lanes)).view(I32))
             scales = _scales(code, lines, start, chunk, scale, block, whole) if scaled else []
             x = [code.memory("x", F32) + ((top + i) * depth + start) for i in range(height)]
@@ -151,6 +173,8 @@ def _scales(
     def load(place: Memory) -> Value:
         return place.load(0, each) if whole else code.load_some(place, code.integer("blocks") - first, each)
 
+    for line in lines if each > 1 else ():
+        code.prefetch(code.memory("scales", I8 if fmt else F32) + (line + first + len(lines) * code.integer("blocks")))
     stored = joined([load(code.memory("scales", I8 if fmt else F32) + (line + first)) for line in lines])
     values = numbers.decode(stored.to(I32, unsigned=True), fmt) if fmt else stored
     values *= code.real("factor")

@@ -33,7 +33,7 @@ _KINDS |= dict.fromkeys(AMD, amd)
 SLAB = 12 << 20  # bytes of packed A, which passes once for each panel of B and should stay in the last-level cache
 _TASKS = 12  # at least, for each thread, where there are tiles enough
 _MOST_WORDS = 32  # that a packing kernel reads
-_scratch = threading.local()
+_kept = threading.local()
 
 
 def multiply(product: Product) -> NDArray[Any]:
@@ -64,7 +64,7 @@ def launches(product: Product, out: NDArray[Any]) -> Iterator[Launch]:
         down, strips = -(-part.shape[1] // WIDTH), len(part) * across
         bands = min(down, -(-_TASKS * workers // strips)) if workers > 1 else 1
         slab_bytes, slots = len(part) * down * a.panel_bytes, min(workers, strips * bands)
-        room = _room(slab_bytes + slots * b.panel_bytes)
+        room = scratch(slab_bytes + slots * b.panel_bytes)
         yield a.kernel.launch(len(part) * down, **a.arguments, index=a_index, first=top, panels=down, out=room)
         pack_b = b.kernel.launch(0, **b.arguments, index=b_index, first=0, panels=across, out=0)
         yield run.launch(
@@ -134,14 +134,14 @@ class _Packer:
         }
 
 
-def _room(size: int) -> NDArray[np.uint8]:
+def scratch(size: int) -> NDArray[np.uint8]:
     """Memory that starts on a cache line. The calling thread keeps it between products, unless it is very large."""
-    room: NDArray[np.uint8] | None = getattr(_scratch, "room", None)
+    room: NDArray[np.uint8] | None = getattr(_kept, "room", None)
     if room is None or len(room) < size:
         raw = np.empty(size + 64, np.uint8)
         room = raw[-raw.ctypes.data % 64 :]
         if size <= 4 * SLAB:
-            _scratch.room = room
+            _kept.room = room
     return room
 
 

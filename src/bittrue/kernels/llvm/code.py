@@ -222,9 +222,9 @@ class Code:
         """Run the kernel at this address."""
         self.builder.call(self.builder.inttoptr(kernel.ir, _SIGNATURE.as_pointer()), [words.typed_pointer(0)])
 
-    def prefetch(self, place: Memory) -> None:
-        """A hint, so the address need not be valid."""
-        how = [self.constant(setting, I32) for setting in (0, 3, 1)]  # to read, keep, as data
+    def prefetch(self, place: Memory, far: bool = False) -> None:
+        """A hint, so the address need not be valid. What is `far` ahead goes only to the second-level cache."""
+        how = [self.constant(setting, I32) for setting in (0, 2 if far else 3, 1)]  # to read, keep, as data
         place.pointer.intrinsic(
             "llvm.prefetch.p0", ir.VoidType(), [place.pointer.new(place.view(I8).typed_pointer(0)), *how]
         )

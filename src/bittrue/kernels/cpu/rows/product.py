@@ -125,7 +125,7 @@ class _Reader:
         with code.loop(start * bits // 8, stop * bits // 8, CHUNK) as offset:
             k = offset * 8 // bits
             for line in range(0, lanes * CHUNK, _LINE):
-                code.prefetch(self.next + (offset * lanes + line))
+                code.prefetch(self.next + (offset * lanes + line), far=True)
             if self.scales:
                 self.scales.reach(k // self.dp.block)
                 self.scales.fetch_next(k // self.dp.block)
