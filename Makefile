@@ -27,6 +27,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[peers]'
 	$(BIN)/python benchmarks/matmul.py
+	BITTRUE_CPU=avx2 $(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/generate.py
 	$(BIN)/python benchmarks/compare.py

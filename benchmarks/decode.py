@@ -18,7 +18,7 @@ def against_memory(k: int = 8192, n: int = 16384) -> None:
     print(f"{'':24}{'x float32':>10}{'GB/s':>7}{'of bandwidth':>14}")
     for scheme in ("mxfp4", "nvfp4", "int4", "nf4", "int8", "fp8", "mxfp8"):
         copies = [bt.quantize(w, scheme).T for _ in range(4)]  # in turn, so that none stays in the cache
-        taken = seconds(lambda: [bt.matmul(x, each, gpu="ideal") for each in copies]) / len(copies)  # noqa: B023
+        taken = seconds(lambda: [bt.matmul(x, each, gpu="ideal") for each in copies], 12) / len(copies)  # noqa: B023
         rate = copies[0].nbytes / taken
         print(f"{scheme:24}{taken / native:10.2f}{rate / 1e9:7.0f}{rate / bandwidth:14.0%}")
 

@@ -18,12 +18,21 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import bittrue as bt
 
 TOKENS = 24
-FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+FIELDS = [
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+]
 SMOL, TINY = (576, 1536, 30, 9, 3, 49152), (2048, 5632, 22, 32, 4, 32000)  # SmolLM2-135M, and TinyLlama-1.1B
 
 
 def llama(sizes: tuple[int, ...]) -> Any:
-    return LlamaForCausalLM(LlamaConfig(**dict(zip(FIELDS, sizes, strict=True)), tie_word_embeddings=sizes == SMOL)).eval()
+    return LlamaForCausalLM(
+        LlamaConfig(**dict(zip(FIELDS, sizes, strict=True)), tie_word_embeddings=sizes == SMOL)
+    ).eval()
 
 
 def tokens_per_second(model: Any, prompt: int) -> float:

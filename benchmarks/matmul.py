@@ -9,6 +9,8 @@ import time
 from functools import partial
 
 os.environ.pop("OPENBLAS_CORETYPE", None)  # A forced, older BLAS kernel would flatter the ratios.
+if NARROW := os.environ.get("BITTRUE_CPU") == "avx2":  # unless the yardstick is to be held to the same instructions
+    os.environ.update(OPENBLAS_CORETYPE="Haswell", MKL_ENABLE_INSTRUCTIONS="AVX2", ATEN_CPU_CAPABILITY="avx2")
 
 import mmaemu
 import numpy as np
@@ -41,14 +43,19 @@ def against_native(size: int = 2048) -> None:
         ("h100", torch.half),
         ("h100", torch.bfloat16),
         ("h100", torch.float8_e4m3fn),
+        ("mi100", torch.half),
+        ("mi250x", torch.half),
+        ("mi300x", torch.half),
+        ("mi300x", torch.float8_e4m3fnuz),
     ):
         name = f"{gpu} {str(dtype).removeprefix('torch.')}"
-        rows[name] = seconds(partial(bt.matmul, a.to(dtype), b.to(dtype), gpu=gpu))
+        rows[name] = seconds(partial(bt.matmul, a.to(dtype), b.to(dtype), gpu=gpu), 4)
     for scheme in ("mxfp8", "mxfp4", "nvfp4", "int8"):
         operands = bt.quantize(a, scheme), bt.quantize(b, scheme, axis=0)
         rows[f"b200 {scheme}"] = seconds(partial(bt.matmul, *operands, gpu="b200"))
+    rows["b200 mxfp4, with a c"] = seconds(partial(bt.matmul, *stored(a, b, "mxfp4"), a, gpu="b200"))
     for name, taken in rows.items():
-        print(f"{name:24}{size**3 / taken / 1e9:8.0f}{taken / native:11.1f}")
+        print(f"{name:24}{size**3 / taken / 1e9:8.0f}{taken / native:11.2f}")
 
 
 def model_shapes() -> None:
@@ -69,7 +76,7 @@ def model_shapes() -> None:
         native = native_seconds(a, b, runs)
         ratios = [seconds(partial(bt.matmul, *stored(a, b, name), gpu="b200"), runs) / native for name in names]
         shape = " x ".join(map(str, (*batch, m, k, n)))
-        print(f"{what + ', ' + shape:36}" + "".join(f"{ratio:8.1f}" for ratio in ratios))
+        print(f"{what + ', ' + shape:36}" + "".join(f"{ratio:8.2f}" for ratio in ratios))
 
 
 def threads() -> None:
@@ -144,8 +151,9 @@ def against_peers(m: int = 256, n: int = 256, k: int = 1024) -> None:
 if __name__ == "__main__":
     begin()
     against_native()
-    model_shapes()
-    threads()
-    sparse_against_dense()
-    quantisers()
-    against_peers()
+    if not NARROW:
+        model_shapes()
+        threads()
+        sparse_against_dense()
+        quantisers()
+        against_peers()

@@ -18,13 +18,21 @@ import bittrue as bt
 from bittrue.formats import elements as el
 from bittrue.formats.schemes import SCHEMES
 from bittrue.kernels.cpu import matmul, panels
+from bittrue.kernels.cpu.rows import product as rows
 from bittrue.kernels.cpu.steps import fused, grouped
+from bittrue.kernels.cpu.steps.aligning import floors_terms
 from bittrue.kernels.llvm import jit, threads
 from bittrue.kernels.llvm.target import Target
 from bittrue.testing import assert_same_bits
 from tests.support.datapaths import built_in_datapaths, random_datapath
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(autouse=True)
+def _tiled(monkeypatch):
+    """The kernel for a few rows has its own tests."""
+    monkeypatch.setattr(rows, "MOST", 0)
 
 
 def check_against_reference(dp, **options):
@@ -79,7 +87,8 @@ def test_log_datapaths(a, b, accumulate, target):
 
 
 @pytest.mark.parametrize(
-    "inputs", [("int3", "uint5"), ("int16", "uint16"), (bt.FloatFormat(4, 2, subnormals=False), "e3m3")]
+    "inputs",
+    [("int3", "uint5"), ("int16", "uint16"), ("int16", "int16"), (bt.FloatFormat(4, 2, subnormals=False), "e3m3")],
 )
 def test_formats_of_your_own(inputs):
     check_against_reference(bt.Datapath(inputs))
@@ -114,6 +123,45 @@ def test_sums_that_overflow_32_bits(inputs, largest, target):
     a[:, :32] /= 64  # a c that is near the products in size
     b = np.ones((96, 1)) * [largest, -largest, 1, -1.5]
     assert_same_bits(*(bt.matmul(a, b, gpu="b200", inputs=inputs, backend=name) for name in ("cpu", "reference")))
+
+
+@pytest.mark.parametrize(("inputs", "terms", "align_bits"), [("e4m3", 32, 13), ("e5m2", 16, 15), ("fp16", 32, 14)])
+def test_sums_that_are_floored_and_then_put_right(inputs, terms, align_bits, target):
+    """Negative products that are whole units, ones far below a unit, zeros, and sums that fill the accumulator."""
+    rng, dp = np.random.default_rng(terms), bt.Datapath(inputs, terms=terms, align_bits=align_bits)
+    assert floors_terms(dp)
+    assert not floors_terms(replace(dp, align_bits=align_bits + 2))
+    a, b = (rng.choice([-1.999, -1, 0, 1, 1.25, 1.999], (9, 96)) * 2.0 ** rng.integers(-9, 7, (9, 96)) for _ in "ab")
+    a[0], b[0], b[1] = (bt.cast([1.999], inputs, rounding="toward_zero") * sign for sign in (1, 1, -1))
+    for c in (None, np.float32(rng.standard_normal((9, 9)) * 2.0 ** rng.integers(-20, 20, (9, 9)))):
+        assert_same_bits(*(bt.matmul(a, b.T, c, datapath=dp, backend=name) for name in ("cpu", "reference")))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "inputs"), [("mi100", "fp16"), ("mi250x", "fp16"), ("mi300x", "bf16"), ("mi300x", "e5m2fnuz")]
+)
+@pytest.mark.parametrize("decades", [1, 12])
+def test_amds_quick_steps(gpu, inputs, decades, target):
+    rng = np.random.default_rng(decades)
+    a, b = (rng.standard_normal((6, 64)) * 10 ** rng.uniform(-decades, 0, (6, 64)) for _ in "ab")
+    a[1], a[2, ::2], a[3, 16:32] = 0, 0, 0
+    c = np.float32(rng.standard_normal((6, 6)) * [1e-42, 1e-33, 1e-9, 1, 1e9, np.inf])
+    for addend in (None, c):
+        fast, slow = (bt.matmul(a, b.T, addend, gpu=gpu, inputs=inputs, backend=name) for name in ("cpu", "reference"))
+        assert_same_bits(fast, slow)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("spread", [0, 6, 9, 12, 18])
+def test_fp4_steps_on_both_sides_of_what_float32_holds(scheme, spread, target):
+    rng, record, sides = np.random.default_rng(spread), SCHEMES[scheme], []
+    for _ in "ab":
+        shape = 5, 256 // record.block
+        sizes = 2.0 ** (6 - spread / 2 * rng.integers(0, 2, shape)) * rng.uniform(1, 2, shape)
+        sides.append(bt.Quantized.from_codes(scheme, rng.integers(0, 16, (5, 256)), bt.encode(sizes, record.scale)))
+    for c in (None, np.float32(rng.standard_normal((5, 5)) * 10 ** rng.uniform(-9, 3, (5, 5)))):
+        operands = sides[0], sides[1].T, c
+        assert_same_bits(*(bt.matmul(*operands, gpu="b200", backend=name) for name in ("cpu", "reference")))
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
@@ -218,7 +266,7 @@ def test_working_memory_is_bounded_by_the_slabs():
 @pytest.mark.parametrize("inputs", ["bf16", "nvfp4", "int8"])
 def test_kernels_build_for_arm(inputs):
     arm, dp = Target("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod")), bt.datapath("b200", inputs)
-    layout = matmul._KINDS[dp.kind].layouts(dp)[0]
+    layout = matmul._kind(dp).layouts(dp)[0]
     for writer, records in (
         (matmul._tiles, (dp, False, False, False)),
         (panels.pack, (layout, 8, True, False, dp.scale, dp.block)),

@@ -11,6 +11,7 @@ from bittrue.formats.schemes import SCHEMES
 from bittrue.kernels.cpu.rows import product as rows
 from bittrue.kernels.llvm import target as targets
 from bittrue.testing import assert_same_bits
+from tests.support.datapaths import built_in_datapaths
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -108,3 +109,11 @@ def test_many_strips_and_threads_give_the_general_kernels_bits(inputs, answers, 
         monkeypatch.setenv("BITTRUE_THREADS", count)
         assert_same_bits(bt.matmul(a, b.T, gpu="b200", inputs=inputs), expected)
     assert answers() == [True, True]
+
+
+@pytest.mark.parametrize("dp", [each for each in built_in_datapaths() if rows.knows(*each.values)])
+def test_built_in_datapaths(dp):
+    inputs = [bt.Scheme(fmt, dp.block, scale=dp.scale) if dp.scale else fmt for fmt in dp.inputs]
+    for _, a, b, c in bt.testing.hard_inputs(inputs, 2, 3, 2 * max(dp.k, 32), seed=2):
+        check(a, along_k(b), datapath=dp)
+        check(a, along_k(b), c, datapath=dp)

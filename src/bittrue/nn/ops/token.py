@@ -48,7 +48,7 @@ def attend(
         if not _mask_fits(mask, batch, heads, keys):
             return None
         given |= _placed("mask", mask.expand(batch, heads, 1, keys))
-    found = _kernels(way, q.dtype, dtype, cache, mask is not None and mask.dtype, tile, target.current())
+    found = _kernels(_Same(way), q.dtype, dtype, cache, mask is not None and mask.dtype, tile, target.current())
     if found is None:
         return None
     tasks, whole = batch * heads, keys // tile
@@ -87,11 +87,24 @@ def _placed(name: str, x: Tensor) -> dict[str, int]:
     return {name: x.data_ptr(), f"{name}_batch": batch, f"{name}_head": head, f"{name}_row": row}
 
 
+class _Same:
+    """A route as a key, by its identity. Hashing one takes longer than the kernels run."""
+
+    def __init__(self, way: Route) -> None:
+        self.way = way
+
+    def __hash__(self) -> int:
+        return id(self.way)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.way is self.way
+
+
 @lru_cache(maxsize=64)
 def _kernels(
-    way: Route, source: torch.dtype, dtype: torch.dtype, cache: Scheme | None, mask: Any, tile: int, cpu: target.Target
+    key: _Same, source: torch.dtype, dtype: torch.dtype, cache: Scheme | None, mask: Any, tile: int, cpu: target.Target
 ) -> tuple[Kernel, Kernel] | None:
-    fmt = way.stored[0]
+    way, fmt = key.way, key.way.stored[0]
     if not (fmt in (el.BF16, el.FP16) and way.stored == way.inputs == (fmt, fmt) and cpu.halves):
         return None
     if way.sparsity or way.order.promote_every or way.rounding not in (None, "nearest_even"):
