@@ -10,16 +10,24 @@ import bittrue as bt
 
 
 def against_memory(k: int = 8192, n: int = 16384) -> None:
-    """Bandwidth is the fastest of three ways to read the float32 weights once."""
+    """Bandwidth is the fastest of three ways to read the float32 weights once. All take turns, so that a busy spell
+    slows all."""
     x, w = torch.randn(1, k), torch.randn(n, k)
-    native = min(seconds(partial(torch.matmul, x, right)) for right in (w.T, w.view(k, n)))
-    bandwidth = w.nbytes / min(native, seconds(w.sum))
+    schemes = "mxfp4", "nvfp4", "int4", "nf4", "int8", "fp8", "mxfp8"
+    copies = {scheme: [bt.quantize(w, scheme).T for _ in range(4)] for scheme in schemes}  # so that none stays cached
+
+    def each_copy(scheme: str) -> None:
+        for weights in copies[scheme]:
+            bt.matmul(x, weights, gpu="ideal")
+
+    calls = [partial(torch.matmul, x, w.T), partial(torch.matmul, x, w.view(k, n)), w.sum]
+    calls += [partial(each_copy, scheme) for scheme in schemes]
+    best = np.min([[seconds(call, 1) for call in calls] for _ in range(15)], 0)
+    native, bandwidth = min(best[:2]), w.nbytes / min(best[:3])
     print(f"\n1 x {k} x {n}, with memory read at {bandwidth / 1e9:.0f} GB/s")
     print(f"{'':24}{'x float32':>10}{'GB/s':>7}{'of bandwidth':>14}")
-    for scheme in ("mxfp4", "nvfp4", "int4", "nf4", "int8", "fp8", "mxfp8"):
-        copies = [bt.quantize(w, scheme).T for _ in range(4)]  # in turn, so that none stays in the cache
-        taken = seconds(lambda: [bt.matmul(x, each, gpu="ideal") for each in copies], 12) / len(copies)  # noqa: B023
-        rate = copies[0].nbytes / taken
+    for scheme, taken in zip(schemes, best[3:] / 4, strict=True):
+        rate = copies[scheme][0].nbytes / taken
         print(f"{scheme:24}{taken / native:10.2f}{rate / 1e9:7.0f}{rate / bandwidth:14.0%}")
 
 
