@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 
 import bittrue as bt
+from bittrue.gemm.compiled import Compiled
 from bittrue.kernels.cpu import decode
 from bittrue.models import calibrating
 from tests.support.places import ROOT
@@ -53,10 +54,13 @@ def test_an_export_says_what_its_recipe_says(recipe, generate, run, folder, tmp_
 
 
 def test_ideal_decodes_weights_in_registers(generate, monkeypatch):
-    rows, multiply = [], decode.multiply
-    monkeypatch.setattr(decode, "multiply", lambda x, w: rows.append((len(x), w.fmt.name)) or multiply(x, w))
+    """Each layer's first token is planned, and the others run the launches that its second lists."""
+    rows, answers, launches, call = [], [], decode.launches, Compiled.__call__
+    monkeypatch.setattr(decode, "launches", lambda x, w, out: rows.append((len(x), w.fmt.name)) or launches(x, w, out))
+    monkeypatch.setattr(Compiled, "__call__", lambda *given: answers.append(call(*given)) or answers[-1])
     generate("--recipe", "nvfp4", "--gpu", "ideal")
-    assert (rows.count((1, "e2m1")), rows.count((1, "bf16"))) == (11 * 2 * 7, 12)  # two blocks of 7 layers, and a head
+    assert (rows.count((1, "e2m1")), rows.count((1, "bf16"))) == (2 * 2 * 7, 2)  # two blocks of 7 layers, and a head
+    assert answers == [True] * (10 * 2 * 7 + 11)
 
 
 def test_two_columns_of_plain_text(generate):
