@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run the kernels' tests for 64-bit Arm under an emulator. It needs Debian 12 on x86-64, with `apt-get install qemu-user`.
-# Python and the wheels for Arm go into .venv-arm, and nothing else is changed. Arguments go to pytest.
+# Python and the wheels for Arm go into .venv-arm, and nothing else is changed. It takes about 40 minutes.
+# Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 command -v qemu-aarch64 >/dev/null || { echo "qemu-aarch64 is missing; apt-get install qemu-user" >&2; exit 2; }
@@ -15,8 +16,8 @@ if [ ! -e "$arm/installed" ]; then
     "${apt[@]}" install -y --download-only --no-install-recommends python3.11 libstdc++6
     for package in "$arm"/apt/archives/*.deb; do dpkg-deb -x "$package" "$arm/root"; done
     # The oldest torch that is allowed is built for the CPU alone on Arm, and so is a small download.
-    .venv/bin/uv pip install -q --python .venv --target "$arm/site" --only-binary :all: --python-version 3.11 \
-        --python-platform aarch64-manylinux_2_36 -r pyproject.toml -c <(.venv/bin/python .ci/floors.py | grep '^torch') pytest
+    .venv/bin/uv pip install -q --python .venv --target "$arm/site" --python-version 3.11 \
+        --python-platform aarch64-manylinux_2_36 -c <(.venv/bin/python .ci/floors.py | grep '^torch') -e . pytest
     # LLVM reads the CPU's features from this file, and qemu looks for it here before it takes the host's.
     printf 'Features\t: fp asimd asimddp\n' > "$arm/root/proc/cpuinfo"
     touch "$arm/installed"

@@ -14,7 +14,7 @@ from bittrue.plans import stored
 from bittrue.plans.configs.config import Config, read_config
 from bittrue.plans.decision import Decision
 from bittrue.plans.plan import Plan, as_wide, resolve
-from bittrue.plans.structure.decoder import Decoder, read_decoder
+from bittrue.plans.structure.decoder import HEAD, Decoder, read_decoder
 from bittrue.plans.structure.locating import locate
 from bittrue.plans.units import Hardware
 from bittrue.recipes.files import RecipeLike, get_recipe
@@ -69,7 +69,10 @@ def decoder_of(plan: Plan) -> Decoder:
     """The shapes of the model that a plan was made for."""
     if plan.structure.config is None:
         raise BittrueError("The model has no transformers configuration; price its layers with bt.cost.gemm.")
-    decoder, layers = read_decoder(plan.structure.config), plan.structure.layers
+    layers = plan.structure.layers
+    # Older versions of transformers call some heads what their files do.
+    head = next((name for name in stored.saved_names(HEAD) if name in layers), HEAD)
+    decoder = read_decoder(plan.structure.config, head)
     for name, layer in decoder.structure.layers.items():
         shapes = [[(each.elements, each.columns) for each in own.matrices] for own in (layer, layers.get(name)) if own]
         if name not in decoder.tower and shapes != [shapes[0]] * 2:

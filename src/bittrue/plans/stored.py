@@ -17,7 +17,7 @@ from bittrue.hardware.arithmetic.datapath import Datapath
 from bittrue.plans.configs.config import Config
 from bittrue.plans.decision import WIDE, AffineRule, narrow
 from bittrue.plans.plan import Plan
-from bittrue.plans.structure.layers import Layer, Structure
+from bittrue.plans.structure.layers import Structure
 from bittrue.plans.units import Hardware, hardware
 from bittrue.recipes.files import recipe_from, rules_from
 from bittrue.recipes.recipe import Recipe, Rule, wide_format
@@ -55,13 +55,12 @@ def versioned(beside: Beside, name: str) -> Table:
     return record or {}
 
 
-def saved_names(layer: Layer) -> list[str]:
-    renamed = (re.sub(pattern, new, layer.name) for pattern, new in _RENAMED)
-    return list(dict.fromkeys([layer.name, *renamed]))
+def saved_names(name: str) -> list[str]:
+    return list(dict.fromkeys([name, *(re.sub(pattern, new, name) for pattern, new in _RENAMED)]))
 
 
 def listed_wide(config: Config, structure: Structure) -> list[str]:
-    return [name for name, layer in structure.layers.items() if any(map(config.ignores, saved_names(layer)))]
+    return [name for name in structure.layers if any(map(config.ignores, saved_names(name)))]
 
 
 def declared_plan(name: str, config: Config, structure: Structure, record: Table) -> Plan:
@@ -70,7 +69,7 @@ def declared_plan(name: str, config: Config, structure: Structure, record: Table
     wide, rules = {*listed_wide(config, structure), *structure.idle}, {}
     dtype = el.find_format(str((structure.config or {}).get("dtype") or (structure.config or {}).get("torch_dtype")))
     for layer in (layer for layer in structure.layers.values() if layer.name not in wide):
-        found = (config.rule_of(saved) for saved in saved_names(layer) if config.covers(saved, layer.role))
+        found = (config.rule_of(saved) for saved in saved_names(layer.name) if config.covers(saved, layer.role))
         if (rule := next(filter(None, found), None)) and isinstance(scheme := rule.weights, Scheme):
             follows = config.scales_follow_dtype and not record and scheme.scale == el.FP32
             rules[layer.name] = replace(rule, weights=replace(scheme, scale=dtype)) if follows and dtype else rule

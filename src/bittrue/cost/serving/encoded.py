@@ -10,7 +10,7 @@ from bittrue.cost.operators.operands import Operands, operands_for
 from bittrue.cost.plans import chip_of, transform_doubts
 from bittrue.cost.sources import Priced
 from bittrue.plans.decision import Decision
-from bittrue.plans.structure.decoder import HEAD, Linear
+from bittrue.plans.structure.decoder import Linear
 
 PRODUCTS = ("forward", "grad_input", "grad_weight")
 Gemm = tuple[Operands, int, tuple[tuple[int, str], ...]]  # with k, and the n and the split of each layer fused in it
@@ -49,7 +49,7 @@ class Encoded:
                 self.experts[known[id(decisions[routed.name])], experts] += 1
         kinds = Counter(block.attention for block in self.model.blocks)
         self.attention = {Heads(**vars(kind)): count for kind, count in kinds.items()}
-        self.head = known[id(decisions[HEAD])]
+        self.head = known[id(decisions[self.model.head])]
         self.operands = list(
             dict.fromkeys([*(each for each, _, _ in self.linears), *(each for each, _ in self.experts)])
         )
@@ -85,7 +85,7 @@ class Encoded:
             for linear in block.linears:
                 by_split[linear.split] += size(linear.name)
         experts = sum(size(block.experts.name) for block in model.blocks if block.experts)
-        embedding, head = model.vocabulary * model.embedding * self.wide.wide_bits // 8, size(HEAD)
+        embedding, head = model.vocabulary * model.embedding * self.wide.wide_bits // 8, size(model.head)
         by_split[""] += plan.weight_bytes - by_split.total() - experts - embedding - head
         return Stored(by_split, experts, embedding, head)
 

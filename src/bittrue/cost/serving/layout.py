@@ -9,7 +9,7 @@ from bittrue.cost.operators.collectives import MOST_GPUS
 from bittrue.cost.operators.operands import Operands
 from bittrue.cost.serving.encoded import Encoded
 from bittrue.hardware.chips.rates import Chip
-from bittrue.plans.structure.decoder import HEAD, Attention, Decoder
+from bittrue.plans.structure.decoder import Attention, Decoder
 
 USABLE_MEMORY = 0.92  # the rest goes to the driver, communication buffers and workspaces
 
@@ -86,7 +86,7 @@ class Shard:
         model = self.encoded.model
         dense = sum(count * n * k for (_, n, k), count in self.linears.items())
         routed = sum(count * experts.local * experts.weights for (_, experts), count in self.experts.items())
-        tables = 1 + (self.layout.pp == 1 and not model.structure.layers[HEAD].matrices[0].tied)
+        tables = 1 + (self.layout.pp == 1 and not model.structure.layers[model.head].matrices[0].tied)
         return dense * self.stage_share + tables * self.vocabulary * model.embedding, float(routed * self.stage_share)
 
     def weight_bytes(self) -> float:

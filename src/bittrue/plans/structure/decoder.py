@@ -64,6 +64,7 @@ class Decoder:
     blocks: tuple[Block, ...]
     structure: Structure
     tower: frozenset[str]  # the modules that text never reaches
+    head: str
 
     @cached_property
     def text(self) -> Structure:
@@ -82,18 +83,19 @@ class Decoder:
 @dataclass(frozen=True)
 class _Spelt:
     text: str
+    head: str
     config: Mapping[str, Any] = field(compare=False)
 
 
-def read_decoder(config: Mapping[str, Any]) -> Decoder:
+def read_decoder(config: Mapping[str, Any], head: str = HEAD) -> Decoder:
     """Equal configurations give the same object, since a sweep reads one many times."""
-    return _read(_Spelt(repr(dict(config)), config))
+    return _read(_Spelt(repr(dict(config)), head, config))
 
 
 @lru_cache(maxsize=16)
 def _read(spelt: _Spelt) -> Decoder:
     check_limits(spelt.config)
-    return _Reader(deepcopy(dict(spelt.config))).decoder()
+    return _Reader(deepcopy(dict(spelt.config))).decoder(spelt.head)
 
 
 def check_limits(config: Mapping[str, Any]) -> None:
@@ -122,7 +124,7 @@ class _Reader(Settings):
         self.others += n * self.flag(bias)
         return Linear(name, n, k, split, role)
 
-    def decoder(self) -> Decoder:
+    def decoder(self, head: str) -> Decoder:
         family, hidden, vocabulary = self.family, self.hidden, self.size("vocab_size")
         blocks = [
             self.block(index, window) for index, window in enumerate(self.windows(self.size("num_hidden_layers")))
@@ -147,7 +149,7 @@ class _Reader(Settings):
             matrices = tuple(Matrix(*shape, experts.count, family.transposed) for shape in shapes)
             layers.append(Layer(experts.name, "linear", matrices))
         tied = bool(self.config.get("tie_word_embeddings"))
-        layers.append(Layer(HEAD, "head", (Matrix("weight", vocabulary, width, tied=tied),)))
+        layers.append(Layer(head, "head", (Matrix("weight", vocabulary, width, tied=tied),)))
         tower = family.tower(Settings(self.table("vision_config")), hidden) if family.tower else Structure({}, (), 0)
         listed = {**tower.layers, **{layer.name: layer for layer in layers}}
         attention = (*tower.attention, *(f"{family.blocks}.{index}.{family.attention}" for index in range(len(blocks))))
@@ -157,7 +159,7 @@ class _Reader(Settings):
             frozenset({*tower.layers, *tower.attention}),
             self.size("max_position_embeddings", 0, 1 << 40),
         )
-        return Decoder(hidden, vocabulary, width, positions, tuple(blocks), structure, unused)
+        return Decoder(hidden, vocabulary, width, positions, tuple(blocks), structure, unused, head)
 
     def windows(self, count: int) -> list[int]:
         window = self.size("sliding_window", 0) if self.config.get("use_sliding_window", True) else 0
